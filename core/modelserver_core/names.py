@@ -1,0 +1,31 @@
+"""Names that the operator, the pods and users rely on."""
+
+import hashlib
+import re
+from typing import Final
+
+GROUP: Final = "modelserver.dev"
+VERSION: Final = "v1alpha1"
+KIND: Final = "ModelServer"
+PLURAL: Final = "modelservers"
+API_VERSION: Final = f"{GROUP}/{VERSION}"
+
+NAME_LABEL: Final = f"{GROUP}/name"
+GPU_RESOURCE: Final = "nvidia.com/gpu"
+
+# What the operator and the serving image agree on.
+PORT: Final = 8000
+MANIFEST_FILE: Final = "/etc/modelserver/manifest/modelserver.json"
+KEYS_FOLDER: Final = "/etc/modelserver/keys"
+CACHE_FOLDER: Final = "/var/cache/modelserver"
+DRAIN_SECONDS: Final = 110
+
+_SERVICE_NAME = re.compile(r"[a-z]([-a-z0-9]{0,61}[a-z0-9])?")
+
+
+def child_name(name: str) -> str:
+    """Name a ModelServer's Service and Deployment, whose rules are stricter than its own."""
+    if _SERVICE_NAME.fullmatch(name):
+        return name
+    stem = name.replace(".", "-") if name[0].isalpha() else "m-" + name.replace(".", "-")
+    return f"{stem[:54].rstrip('-')}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"

@@ -1,0 +1,72 @@
+"""The forms of `spec.model`."""
+
+import re
+from dataclasses import dataclass
+from urllib.parse import unquote, urlsplit
+
+_REPO = r"[A-Za-z0-9][A-Za-z0-9_.-]*/[A-Za-z0-9_][A-Za-z0-9_.-]*"
+_TAG = r"[A-Za-z0-9_]+"
+_HF = rf"hf://({_REPO})(?:@([^/:\s]+))?(?::({_TAG})|/([^\r\n]*))?"
+_SHORT = rf"({_REPO})(?::({_TAG}))?"
+_HOST = r"(?:[A-Za-z0-9_.-]+|\[[0-9A-Fa-f:]+\])(?::[0-9]{1,5})?"
+_URL = rf"https?://(?:[^/@\s\[\]]+@)?{_HOST}/[^\r\n]+"
+_PATH = r"(?:/|\./|\.\./|~/)[^\r\n]*"
+_PAGE = re.compile(rf"/({_REPO})(?:/(?:tree|blob|resolve)/([^/]+)(?:/(.*))?)?")
+
+# Also the CRD's pattern, so it keeps to the syntax that Go and Python share.
+REFERENCE_PATTERN = rf"^[ \t\r\n]*(?:{_HF}|{_SHORT}|{_URL}|{_PATH})[ \t\r\n]*$"
+
+
+@dataclass(frozen=True)
+class HubReference:
+    repo: str
+    revision: str = "main"
+    path: str = ""
+    quantization: str | None = None
+
+    def __str__(self) -> str:
+        return f"hf://{self.repo}@{self.revision}/{self.path}".rstrip("/")
+
+
+@dataclass(frozen=True)
+class UrlReference:
+    url: str
+
+    @property
+    def path(self) -> str:
+        return unquote(urlsplit(self.url).path)
+
+    def __str__(self) -> str:
+        """Leaves out the password and the query, either of which may be a credential."""
+        parts = urlsplit(self.url)
+        return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+
+
+@dataclass(frozen=True)
+class PathReference:
+    path: str
+
+    def __str__(self) -> str:
+        return self.path
+
+
+Reference = HubReference | UrlReference | PathReference
+
+
+def parse_reference(text: str) -> Reference:
+    if not re.fullmatch(REFERENCE_PATTERN, text, re.ASCII):
+        raise ValueError(
+            "must be hf://org/repo[@revision][/file.gguf], org/repo[:quantization], "
+            "the http(s) address of a GGUF file, or a path that starts with /, ./, ../ or ~/"
+        )
+    text = text.strip(" \t\r\n")
+    if match := re.fullmatch(_HF, text, re.ASCII):
+        return HubReference(match[1], unquote(match[2] or "main"), (match[4] or "").rstrip("/"), match[3])
+    if match := re.fullmatch(_SHORT, text):
+        return HubReference(match[1], quantization=match[2])
+    if not text.startswith("http"):
+        return PathReference(text)
+    parts = urlsplit(text)
+    if parts.hostname in ("huggingface.co", "hf.co") and (match := _PAGE.fullmatch(parts.path.rstrip("/"))):
+        return HubReference(match[1], unquote(match[2] or "main"), unquote(match[3] or ""))
+    return UrlReference(text)

@@ -1,0 +1,200 @@
+"""The ModelServer resource. Field docstrings become the text of `kubectl explain`."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, Field
+
+from modelserver_core.reference import (
+    REFERENCE_PATTERN,
+    HubReference,
+    Reference,
+    UrlReference,
+    parse_reference,
+)
+from modelserver_core.schema import Rule, Schema
+from modelserver_core.workload import ObjectName, Pod, Resources, SecretRef, Service
+
+Backend = Literal["llama-cpp", "transformers"]
+Task = Literal["generate", "embed", "rerank"]
+Pooling = Literal["mean", "cls", "last"]
+TokenCount = Annotated[int, Field(ge=1, le=2**24)]
+
+
+def _checked_reference(text: str) -> str:
+    parse_reference(text)
+    return text
+
+
+class Download(Schema):
+    secret_ref: SecretRef | None = None
+    """A Secret whose keys become the download's environment, such as `HF_TOKEN`."""
+    sha256: str | None = Field(default=None, pattern=r"^[0-9a-fA-F]{64}$")
+    """The digest that a model of one GGUF file must have."""
+
+
+class Defaults(Schema):
+    system: str | None = Field(default=None, max_length=32768)
+    """System prompt for conversations that bring none."""
+    temperature: float | None = Field(default=None, ge=0, le=2)
+    """Sampling temperature; 0 always takes the likeliest token. Default: 1."""
+    top_p: float | None = Field(default=None, ge=0, le=1)
+    """Sample among the likeliest tokens that together have this probability. Default: 1."""
+    top_k: int | None = Field(default=None, ge=0, le=2**24)
+    """Sample among this many likeliest tokens. Default: 0, for all."""
+    min_p: float | None = Field(default=None, ge=0, le=1)
+    """Drop tokens less likely than this share of the likeliest. Default: 0."""
+    max_tokens: TokenCount | None = None
+    """Tokens to generate at most. Default: the room left in the context."""
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    """Variables for the chat template, such as `enable_thinking`."""
+
+
+class Engine(Schema):
+    threads: int | None = Field(default=None, ge=1, le=512)
+    """Compute threads. Default: the CPU limit, else the CPU request, else the physical cores."""
+    batch_tokens: int | None = Field(default=None, ge=16, le=16384)
+    """Tokens computed in one step at most. Default: 512, or 2048 on a GPU."""
+    gpu_layers: int | None = Field(default=None, ge=0, le=4096)
+    """llama-cpp only: layers placed on the GPU. Default: all, where there is a GPU."""
+    flash_attention: bool | None = None
+    """llama-cpp only: use flash attention. Default: where the model and device support it."""
+    kv_cache_type: Literal["f32", "f16", "bf16", "q8_0", "q4_0"] | None = None
+    """llama-cpp only: number format of the attention cache. Default: f16."""
+    dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
+    """transformers only: number format of the weights. Default: the one that the device computes fast."""
+    speculation: bool = True
+    """Guess repeated text ahead while that saves time. Default: true."""
+
+
+class Embedding(Schema):
+    pooling: Pooling | None = None
+    """How token vectors become one. Default: the model's own setting."""
+    normalize: bool | None = None
+    """Scale vectors to length 1. Default: the model's own setting, or true where it has none."""
+    truncate: bool = False
+    """Cut over-long input instead of refusing it. Default: false."""
+    accept_token_ids: bool = False
+    """Take token ids as input. They must come from this model's tokenizer. Default: false."""
+
+
+class Limits(Schema):
+    max_queue: int = Field(default=256, ge=0, le=2**20)
+    """Generations that may wait in one replica; past that, requests get 429. Default: 256."""
+    queue_seconds: float | None = Field(default=None, gt=0, le=86400)
+    """Longest wait for a turn before a request gets 429. Default: as long as the client waits."""
+    stream_idle_seconds: float = Field(default=60, gt=0, le=86400)
+    """How long a client may stop reading before it is dropped. Default: 60."""
+    max_tokens: TokenCount | None = None
+    """Cap on the tokens generated for one request. Default: none."""
+
+
+class Auth(Schema):
+    secret_ref: SecretRef
+    """A Secret with one API key in each entry. While it is empty or missing, nobody is admitted."""
+
+
+class Spec(Schema):
+    rules = (
+        Rule(
+            "quantization needs the llama-cpp backend: remove it, or remove backend",
+            "!has(self.quantization) || !has(self.backend) || self.backend != 'transformers'",
+            lambda spec: spec.quantization is None or spec.backend != "transformers",
+        ),
+        Rule(
+            "chatTemplate must be chatml, plain or Jinja text",
+            "!has(self.chatTemplate) || self.chatTemplate in ['chatml', 'plain'] || self.chatTemplate.contains('{{')",
+            lambda spec: spec.chat_template in (None, "chatml", "plain") or "{{" in spec.chat_template,
+        ),
+    )
+
+    model: Annotated[str, AfterValidator(_checked_reference)] = Field(
+        max_length=4096, json_schema_extra={"pattern": REFERENCE_PATTERN}
+    )
+    """Where the weights are: `hf://org/repo[@revision][/file.gguf]`, `org/repo[:Q4_K_M]`, a huggingface.co
+    address, the http(s) address of a GGUF file, or a path."""
+    download: Download = Download()
+    """How the weights are fetched."""
+    backend: Literal["auto", Backend] = "auto"
+    """The engine. Default: auto, which is llama-cpp for GGUF or with `quantization`, else transformers."""
+    quantization: str | None = Field(default=None, pattern=r"^[A-Za-z0-9_]{1,32}$")
+    """Pick this GGUF from the repository, or convert safetensors to it, such as `q8_0` or `Q4_K_M`."""
+    task: Literal["auto", Task] = "auto"
+    """What the model is for. Default: auto, which reads it from the model."""
+    served_name: str | None = Field(default=None, min_length=1, max_length=253)
+    """The model's name in replies. Default: the resource's name."""
+    context_length: int | None = Field(default=None, ge=16, le=2**24)
+    """Tokens in one request, prompt and answer together. Default: from the model and the memory."""
+    max_concurrency: int | None = Field(default=None, ge=1, le=128)
+    """Requests that one replica decodes together. Default: from the device and the memory."""
+    chat_template: str | None = Field(default=None, min_length=1, max_length=65536)
+    """Jinja text, or `chatml` or `plain`. Default: the model's own, or `plain` where it has none."""
+    defaults: Defaults = Defaults()
+    """Values for what a request leaves out."""
+    engine: Engine = Engine()
+    """Overrides for what the engine chooses by itself."""
+    embedding: Embedding = Embedding()
+    """Settings for embedding and reranking models."""
+    limits: Limits = Limits()
+    """Bounds on what clients can ask of one replica."""
+    replicas: int = Field(default=1, ge=0, le=2**31 - 1)
+    """Number of pods. Default: 1."""
+    resources: Resources = Resources()
+    """Requests and limits, as on a container."""
+    auth: Auth | None = None
+    """Require an API key. Default: none is needed."""
+    cors_origins: list[str] = Field(default_factory=list, max_length=256)
+    """Browser origins that may call the API, such as `https://app.example.com`, or `*` for all."""
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    """How much the pods log. Default: info."""
+    service: Service = Service()
+    """Settings of the model's Service."""
+    pod: Pod = Pod()
+    """Settings of the model's pods."""
+
+    @property
+    def reference(self) -> Reference:
+        return parse_reference(self.model)
+
+    @property
+    def wanted_quantization(self) -> str | None:
+        tag = self.reference.quantization if isinstance(self.reference, HubReference) else None
+        chosen = self.quantization or tag
+        return chosen.upper() if chosen else None
+
+    @property
+    def known_backend(self) -> Backend | None:
+        """The backend, where the spec settles it without a look at the model's files."""
+        if self.backend != "auto":
+            return self.backend
+        is_gguf = isinstance(self.reference, UrlReference) or self.reference.path.lower().endswith(".gguf")
+        return "llama-cpp" if is_gguf or self.wanted_quantization else None
+
+
+class Metadata(Schema):
+    name: ObjectName
+    namespace: str | None = None
+    labels: dict[str, str] = Field(default_factory=dict)
+    annotations: dict[str, str] = Field(default_factory=dict)
+    # What the API server adds, so that `kubectl get -o yaml` gives a manifest too.
+    uid: str | None = None
+    generation: int | None = None
+    generate_name: str | None = None
+    resource_version: str | None = None
+    creation_timestamp: str | None = None
+    deletion_timestamp: str | None = None
+    deletion_grace_period_seconds: int | None = None
+    finalizers: list[str] | None = None
+    managed_fields: list[Any] | None = None
+    owner_references: list[Any] | None = None
+
+
+class ModelServer(Schema):
+    api_version: Literal["modelserver.dev/v1alpha1"]
+    kind: Literal["ModelServer"]
+    metadata: Metadata
+    spec: Spec
+    status: dict[str, Any] | None = None
+
+    @property
+    def served_name(self) -> str:
+        return self.spec.served_name or self.metadata.name

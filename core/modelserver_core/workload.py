@@ -1,0 +1,81 @@
+"""The parts of the spec that shape Kubernetes objects rather than the model."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from modelserver_core.names import GPU_RESOURCE, GROUP
+from modelserver_core.quantity import Quantity, parse_quantity
+from modelserver_core.schema import Rule, Schema
+
+# Left open in the CRD, which embedded pod schemas would push past the size that `kubectl apply` takes.
+Native = dict[str, Any]
+ObjectName = Annotated[
+    str, Field(max_length=253, pattern=r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$")
+]
+
+
+class SecretRef(Schema):
+    name: ObjectName
+    """Name of a Secret in the same namespace."""
+
+
+class Resources(Schema):
+    requests: dict[str, Quantity] = Field(default_factory=dict)
+    """What each replica is guaranteed. Without a CPU limit, the CPU request sets the thread count."""
+    limits: dict[str, Quantity] = Field(default_factory=dict)
+    """What each replica may use. An `nvidia.com/gpu` limit runs the model on the GPU."""
+
+    @property
+    def wants_gpu(self) -> bool:
+        return parse_quantity(self.limits.get(GPU_RESOURCE, 0)) > 0
+
+
+class Service(Schema):
+    type: Literal["ClusterIP", "NodePort", "LoadBalancer"] = "ClusterIP"
+    """Type of the Service. Default: ClusterIP."""
+    annotations: dict[str, str] = Field(default_factory=dict)
+    """Annotations of the Service."""
+
+
+class Pod(Schema):
+    rules = (
+        Rule(
+            f"labels under {GROUP}/ belong to the operator",
+            f"!has(self.labels) || self.labels.all(key, !key.startsWith('{GROUP}/'))",
+            lambda pod: not any(key.startswith(f"{GROUP}/") for key in pod.labels),
+        ),
+    )
+
+    labels: dict[str, str] = Field(default_factory=dict, max_length=64)
+    """More labels for the pods."""
+    annotations: dict[str, str] = Field(default_factory=dict)
+    """More annotations for the pods."""
+    image: str | None = None
+    """A serving image to use in place of the chart's."""
+    env: list[Native] = Field(default_factory=list)
+    """Environment of both containers, as on a container."""
+    env_from: list[Native] = Field(default_factory=list)
+    """Environment sources of both containers, as on a container."""
+    volume_mounts: list[Native] = Field(default_factory=list)
+    """Mounts of both containers, as on a container."""
+    volumes: list[Native] = Field(default_factory=list)
+    """As on a pod."""
+    security_context: Native = Field(default_factory=dict)
+    """As on a pod, merged over defaults that meet the `restricted` level."""
+    node_selector: dict[str, str] = Field(default_factory=dict)
+    """As on a pod."""
+    tolerations: list[Native] = Field(default_factory=list)
+    """As on a pod."""
+    affinity: Native = Field(default_factory=dict)
+    """As on a pod."""
+    topology_spread_constraints: list[Native] = Field(default_factory=list)
+    """As on a pod."""
+    service_account_name: ObjectName | None = None
+    """As on a pod. Its API token is never mounted."""
+    image_pull_secrets: list[SecretRef] = Field(default_factory=list)
+    """As on a pod."""
+    priority_class_name: ObjectName | None = None
+    """As on a pod."""
+    runtime_class_name: ObjectName | None = None
+    """As on a pod."""
