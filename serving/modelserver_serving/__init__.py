@@ -1,0 +1,1 @@
+"""All that runs in a model's pod. Internal: nothing here is a public Python API."""

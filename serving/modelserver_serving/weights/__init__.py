@@ -1,0 +1,1 @@
+"""Finds, downloads, converts and caches a model's files."""

@@ -1,0 +1,98 @@
+"""Chooses which of a repository's files a spec needs."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+from modelserver_core.resource import Spec
+from modelserver_core.status import Failure
+
+# The formats that need no importance matrix.
+CONVERTIBLE = (
+    *("F32", "F16", "BF16", "Q8_0", "Q6_K", "Q5_K_M", "Q5_K_S", "Q5_1", "Q5_0", "Q4_K_M", "Q4_K_S"),
+    *("Q4_1", "Q4_0", "IQ4_NL", "IQ4_XS", "Q3_K_L", "Q3_K_M", "Q3_K_S", "Q2_K"),
+)
+
+_SPLIT = re.compile(r"-\d{5}-of-\d{5}(?=\.gguf$)")
+# Data only: never Python and never a pickle. Numbered folders hold sentence-transformers modules.
+_COMPANION = re.compile(r"[^/]+\.(json|txt|model|jinja|tiktoken)|\d+_\w+/(config\.json|model\.safetensors)")
+
+
+@dataclass(frozen=True)
+class Selection:
+    action: Literal["serve-gguf", "serve-safetensors", "convert"]
+    files: list[str]
+    """For `serve-gguf`, the file to open comes first."""
+    folder: str = ""
+
+
+def select(spec: Spec, paths: Iterable[str], within: str = "") -> Selection:
+    """Pick from `paths`. `within` is the file or folder among them that the reference names."""
+    paths = sorted(paths)
+    if within.lower().endswith(".gguf"):
+        parts = _ggufs(paths).get(_SPLIT.sub("", within))
+        if not parts:
+            raise Failure("ModelNotFound", f"{spec.reference} does not exist.{_choices(_ggufs(paths))}")
+        return _gguf(spec, parts)
+
+    folder = within.rpartition("/")[0] if within in paths else within
+    prefix = f"{folder}/" if folder else ""
+    inside = [path for path in paths if path.startswith(prefix)]
+    ggufs = _ggufs(inside)
+    checkpoint = [prefix + name for name in _checkpoint([path.removeprefix(prefix) for path in inside])]
+    quantization = spec.wanted_quantization
+
+    if checkpoint and spec.known_backend != "llama-cpp":
+        return Selection("serve-safetensors", checkpoint, folder)
+    tag = re.compile(rf"(^|[-_./]){quantization}[-./]", re.IGNORECASE)
+    fitting = {name: parts for name, parts in ggufs.items() if not quantization or tag.search(name)}
+    if len(fitting) == 1:
+        return _gguf(spec, *fitting.values())
+    if checkpoint and not (quantization and fitting):
+        if quantization and quantization not in CONVERTIBLE:
+            raise Failure(
+                "UnknownQuantization",
+                f"Cannot convert to {quantization}: choose one of {', '.join(CONVERTIBLE)}.",
+            )
+        return Selection("convert", checkpoint, folder)
+    if ggufs:
+        problem = "several GGUF files" if fitting else f"no {quantization} file"
+        raise Failure(
+            "AmbiguousModel" if fitting else "UnknownQuantization",
+            f"{spec.reference} has {problem}: set spec.quantization, or add a file's name to spec.model."
+            + _choices(fitting or ggufs),
+        )
+    raise Failure(
+        "NotAModel",
+        f"{spec.reference} has neither a GGUF file nor safetensors with a config.json. "
+        "Pickled weights (.bin, .pt) are never loaded, since loading them can run code.",
+    )
+
+
+def _gguf(spec: Spec, parts: list[str]) -> Selection:
+    if spec.backend == "transformers":
+        raise Failure("NotAModel", f"{spec.reference} is GGUF, which needs the llama-cpp backend: remove spec.backend.")
+    return Selection("serve-gguf", parts)
+
+
+def _ggufs(paths: list[str]) -> dict[str, list[str]]:
+    """Each GGUF model's parts, by its name without a split's numbering."""
+    models: dict[str, list[str]] = {}
+    for path in paths:
+        if path.lower().endswith(".gguf") and not re.search("mmproj|imatrix[.]", path.rpartition("/")[2].lower()):
+            models.setdefault(_SPLIT.sub("", path), []).append(path)
+    return models
+
+
+def _checkpoint(names: list[str]) -> list[str]:
+    tensors = [name for name in names if name.endswith(".safetensors") and "/" not in name]
+    if not tensors or "config.json" not in names:
+        return []
+    # Some repositories hold the same weights a second time, in their maker's own format.
+    tensors = [name for name in tensors if name.startswith("model")] or tensors
+    return [name for name in names if _COMPANION.fullmatch(name)] + tensors
+
+
+def _choices(ggufs: dict[str, list[str]]) -> str:
+    return f" Its GGUF files: {', '.join(parts[0] for parts in ggufs.values())}" if ggufs else ""
