@@ -1,0 +1,1 @@
+"""The engine process, and its supervisor in the API process."""

@@ -1,0 +1,52 @@
+"""Starts an engine process. Kept light, so that the model can load while the API is still importing."""
+
+import os
+import socket
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from modelserver_core.resource import Spec
+
+_ENVIRONMENT = {
+    # The weights are on disk by now, and a repository must not make the engine fetch more.
+    "HF_HUB_OFFLINE": "1",
+    # Each of these would else start a thread for every core of the node.
+    "OPENBLAS_NUM_THREADS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+    "RAYON_NUM_THREADS": "1",
+}
+
+
+@dataclass(frozen=True)
+class Child:
+    process: subprocess.Popen[bytes]
+    socket: socket.socket
+
+
+@dataclass(frozen=True)
+class Launcher:
+    spec: Spec
+    backend: str
+    path: Path
+    source: Path | None = None
+    module: str = "modelserver_serving.engine.process"
+
+    def start(self) -> Child:
+        ours, theirs = socket.socketpair()
+        arguments = [str(theirs.fileno()), self.backend, str(self.path), str(self.source or "")]
+        with theirs:
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-m", self.module, *arguments],
+                stdin=subprocess.PIPE,
+                pass_fds=[theirs.fileno()],
+                # torch asks for the user's name, and an arbitrary UID has none.
+                env={"USER": "modelserver", **os.environ, **_ENVIRONMENT},
+                # Ctrl-C must reach the API process alone, which lets streams finish first.
+                start_new_session=True,
+            )
+        assert process.stdin is not None
+        with process.stdin:
+            process.stdin.write(self.spec.model_dump_json(exclude_unset=True, exclude={"pod"}).encode())
+        return Child(process, ours)

@@ -1,0 +1,207 @@
+"""Keeps one engine process alive. When it dies, another takes over each request from its last token."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import signal
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import msgspec
+
+from modelserver_core.status import Problem
+from modelserver_serving.engine import messages as m
+from modelserver_serving.engine.child import Child, Launcher
+
+log = logging.getLogger(__name__)
+
+MAX_FAILED_RESTARTS = 3
+# A request that was open during this many crashes may be their cause, and is not sent again.
+MAX_CRASHES_PER_REQUEST = 3
+
+Listener = Callable[[m.Event], None]
+
+
+class EngineError(Exception):
+    def __init__(self, failed: m.Failed) -> None:
+        super().__init__(failed.message)
+        self.code = failed.code
+
+
+@dataclass
+class _Open:
+    command: m.Generate | m.Call
+    listener: Listener
+    output: list[int] = field(default_factory=list)
+    started: bool = False
+    scored: bool = False
+    crashes: int = 0
+
+    def resumed(self) -> m.Command:
+        if not isinstance(self.command, m.Generate):
+            return self.command
+        score_prompt = self.command.score_prompt and not self.scored
+        return msgspec.structs.replace(self.command, output=self.output, score_prompt=score_prompt)
+
+
+class _Connection(asyncio.Protocol):
+    def __init__(self, deliver: Callable[[list[m.Report]], None]) -> None:
+        self.closed = asyncio.Event()
+        self._deliver = deliver
+        self._buffer = bytearray()
+
+    def data_received(self, data: bytes) -> None:
+        buffer = self._buffer
+        buffer += data
+        while len(buffer) >= m.HEADER.size and len(buffer) >= (end := m.HEADER.size + m.HEADER.unpack_from(buffer)[0]):
+            reports = m.decode_reports(buffer[m.HEADER.size : end])
+            del buffer[:end]
+            self._deliver(reports)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.closed.set()
+
+
+class Supervisor:
+    def __init__(self, launcher: Launcher) -> None:
+        self.state: Literal["loading", "ready", "restarting", "failed"] = "loading"
+        self.info: m.ModelInfo | None = None
+        self.loaded = asyncio.Event()
+        self.restarts = 0
+        self.last_error: Problem | None = None
+        self.generations = 0
+        """Generations that are running or waiting."""
+        self._launcher = launcher
+        self._open: dict[int, _Open] = {}
+        self._ids = itertools.count(1)
+        self._transport: asyncio.WriteTransport | None = None
+        self._load_failure: Problem | None = None
+
+    @property
+    def running(self) -> int:
+        return sum(item.started for item in self._open.values())
+
+    def next_id(self) -> int:
+        return next(self._ids)
+
+    def submit(self, commands: Sequence[m.Generate | m.Call], listener: Listener) -> None:
+        for command in commands:
+            self._open[command.id] = _Open(command, listener)
+            self.generations += isinstance(command, m.Generate)
+        if self.state == "failed":
+            self._fail(list(self._open), "The engine has failed and could not be restarted.")
+        self._send(commands)
+
+    def cancel(self, ids: Sequence[int]) -> None:
+        self._send([m.Cancel(request_id) for request_id in ids if self._close(request_id)])
+
+    async def call(self, call: m.Call) -> Any:
+        replies: asyncio.Queue[m.Event] = asyncio.Queue()
+        self.submit([call], replies.put_nowait)
+        try:
+            reply = await replies.get()
+        finally:
+            self.cancel([call.id])
+        if isinstance(reply, m.Failed):
+            raise EngineError(reply)
+        assert isinstance(reply, m.Result)
+        return reply.value
+
+    async def run(self, child: Child) -> Problem:
+        """Supervise `child` and its successors. Returns, with the cause, only on giving up."""
+        failed_restarts = 0
+        while True:
+            self.last_error = await self._attend(child)
+            failed_restarts = 0 if self.state == "ready" else failed_restarts + 1
+            # A model that has never loaded will not load on a second try either.
+            if self.info is None or failed_restarts >= MAX_FAILED_RESTARTS:
+                self.state = "failed"
+                self._fail(list(self._open), "The engine has failed and could not be restarted.")
+                return self.last_error
+            log.error("%s Starting another.", self.last_error.message)
+            if self.state == "ready":
+                self._blame_requests()
+            self.state = "restarting"
+            self.restarts += 1
+            await asyncio.sleep(failed_restarts)
+            child = self._launcher.start()
+
+    async def _attend(self, child: Child) -> Problem:
+        self._load_failure = None
+        try:
+            self._transport, connection = await asyncio.get_running_loop().create_unix_connection(
+                lambda: _Connection(self._deliver), sock=child.socket
+            )
+            await connection.closed.wait()
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(asyncio.to_thread(child.process.wait), 5)
+        finally:
+            child.process.kill()
+            self._transport = None
+        return self._load_failure or _exit_problem(await asyncio.to_thread(child.process.wait))
+
+    def _deliver(self, reports: list[m.Report]) -> None:
+        for report in reports:
+            if isinstance(report, m.Logged):
+                log.log(report.level, "%s", report.text)
+            elif isinstance(report, m.LoadFailed):
+                self._load_failure = Problem.of(report.reason, report.message)
+            elif isinstance(report, m.ModelInfo):
+                self._loaded(report)
+            elif item := self._open.get(report.id):
+                self._forward(item, report)
+
+    def _loaded(self, info: m.ModelInfo) -> None:
+        self.info, self.state = info, "ready"
+        # Less memory may be free now than when these requests were measured.
+        too_long = [
+            request_id
+            for request_id, item in self._open.items()
+            if isinstance(item.command, m.Generate)
+            and len(item.command.prompt) + item.command.max_tokens > info.context_length
+        ]
+        self._fail(too_long, "The engine restarted with too little memory for this request.")
+        self._send([item.resumed() for item in self._open.values()])
+        self.loaded.set()
+
+    def _forward(self, item: _Open, event: m.Event) -> None:
+        if isinstance(event, m.Token):
+            item.output.append(event.token)
+        elif isinstance(event, m.Started):
+            if item.started:
+                return
+            item.started = True
+        elif isinstance(event, m.PromptScored):
+            item.scored = True
+        else:
+            self._close(event.id)
+        item.listener(event)
+
+    def _blame_requests(self) -> None:
+        for item in self._open.values():
+            item.crashes += 1
+        guilty = [key for key, item in self._open.items() if item.crashes >= MAX_CRASHES_PER_REQUEST]
+        self._fail(guilty, f"The engine crashed {MAX_CRASHES_PER_REQUEST} times during this request.")
+
+    def _fail(self, ids: list[int], message: str) -> None:
+        for request_id in ids:
+            if item := self._close(request_id):
+                item.listener(m.Failed(request_id, message))
+
+    def _close(self, request_id: int) -> _Open | None:
+        item = self._open.pop(request_id, None)
+        self.generations -= item is not None and isinstance(item.command, m.Generate)
+        return item
+
+    def _send(self, commands: Sequence[m.Command]) -> None:
+        if commands and self.state == "ready" and self._transport and not self._transport.is_closing():
+            self._transport.write(m.frame(commands))
+
+
+def _exit_problem(code: int) -> Problem:
+    if code >= 0:
+        return Problem.of("EngineCrashed", f"The engine exited with status {code}.")
+    hint = ", as happens when memory runs out" if code == -signal.SIGKILL else ""
+    return Problem.of("EngineCrashed", f"The engine was ended by {signal.Signals(-code).name}{hint}.")

@@ -1,0 +1,1 @@
+"""Model libraries behind small interfaces. Only the engine process loads one."""

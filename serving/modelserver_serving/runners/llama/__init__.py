@@ -1,0 +1,1 @@
+"""The llama.cpp backend, on the low-level bindings of llama-cpp-python."""

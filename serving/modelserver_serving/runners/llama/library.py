@@ -1,0 +1,110 @@
+"""Starts llama.cpp, and covers the few calls that the bindings leave out or leave raw."""
+
+import ctypes
+import functools
+import logging
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import llama_cpp
+
+log = logging.getLogger(__name__)
+
+Handle = Any
+"""A pointer to one of llama.cpp's opaque structures."""
+
+_LOG_ERROR = 4
+_GPU_DEVICES = (1, 2)
+_errors: deque[str] = deque(maxlen=3)
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    free_bytes: int
+
+
+def _on_log(level: int, text: bytes, _: object) -> None:
+    line = text.decode(errors="replace").strip()
+    if level == _LOG_ERROR:
+        _errors.append(line)
+    log.debug("%s", line)
+
+
+_log_callback = llama_cpp.llama_log_callback(_on_log)
+
+
+def last_errors() -> str:
+    return "; ".join(_errors) or "it gave no reason"
+
+
+@functools.cache
+def start() -> ctypes.CDLL:
+    llama_cpp.llama_log_set(_log_callback, ctypes.c_void_p(0))
+    # Through libllama, to reach the ggml that it is linked to. Opening one by path gives a second, empty registry.
+    ggml: ctypes.CDLL = llama_cpp.llama_cpp._lib
+    # A portable build keeps one library for each processor generation here, and picks the best.
+    variants = Path(llama_cpp.__file__).parent.parent / "bin"
+    if any(variants.glob("libggml-*")):
+        ggml.ggml_backend_load_all_from_path(bytes(variants))
+    llama_cpp.llama_backend_init()
+    log.debug("%s", llama_cpp.llama_print_system_info().decode())
+    return ggml
+
+
+def gpus() -> list[Gpu]:
+    ggml, found = start(), []
+    ggml.ggml_backend_dev_get.restype = ctypes.c_void_p
+    ggml.ggml_backend_dev_description.restype = ctypes.c_char_p
+    for index in range(ggml.ggml_backend_dev_count()):
+        device = ctypes.c_void_p(ggml.ggml_backend_dev_get(ctypes.c_size_t(index)))
+        if ggml.ggml_backend_dev_type(device) in _GPU_DEVICES:
+            free, total = ctypes.c_size_t(), ctypes.c_size_t()
+            ggml.ggml_backend_dev_memory(device, ctypes.byref(free), ctypes.byref(total))
+            found.append(Gpu(ggml.ggml_backend_dev_description(device).decode(), free.value))
+    return found
+
+
+def metadata(model: Handle, key: str) -> str | None:
+    """One value from the GGUF header. `{arch}` in the key stands for the model's architecture."""
+    if "{arch}" in key:
+        key = key.format(arch=metadata(model, "general.architecture"))
+    buffer = ctypes.create_string_buffer(256)
+    found = llama_cpp.llama_model_meta_val_str(model, key.encode(), buffer, len(buffer)) >= 0
+    return buffer.value.decode(errors="replace") if found else None
+
+
+class Context:
+    """A llama.cpp context with its reusable batch."""
+
+    def __init__(self, model: Handle, params: llama_cpp.llama_context_params) -> None:
+        self.handle: Handle = llama_cpp.llama_init_from_model(model, params)
+        if not self.handle:
+            raise RuntimeError(f"llama.cpp could not set up its cache: {last_errors()}")
+        self.memory: Handle = llama_cpp.llama_get_memory(self.handle)
+        self._batch: Handle = llama_cpp.llama_batch_ext_init(self.handle)
+
+    def compute(self, runs: Iterable[tuple[int, int, list[int], int]]) -> None:
+        """Each run is a sequence id, a first position, tokens, and how many of the last need an output."""
+        batch, position = self._batch, llama_cpp.llama_pos()
+        pointer: Handle = ctypes.pointer(position)
+        llama_cpp.llama_batch_ext_clear(batch)
+        for sequence, start, tokens, outputs in runs:
+            for offset, token in enumerate(tokens):
+                index = llama_cpp.llama_batch_ext_add_token(batch, sequence, token)
+                if index < 0:
+                    raise RuntimeError(f"llama.cpp refused a token ({index})")
+                position.value = start + offset
+                llama_cpp.llama_batch_ext_set_pos(batch, index, pointer)
+                if offset >= len(tokens) - outputs:
+                    llama_cpp.llama_batch_ext_set_output_logits(batch, index, True)
+        kind = llama_cpp.LLAMA_PROCESS_TYPE_DECODE if self.memory else llama_cpp.LLAMA_PROCESS_TYPE_ENCODE
+        if status := llama_cpp.llama_process(self.handle, kind, batch):
+            raise RuntimeError(f"llama.cpp failed to compute ({status}): {last_errors()}")
+
+    def close(self) -> None:
+        llama_cpp.llama_batch_ext_free(self._batch)
+        llama_cpp.llama_free(self.handle)
