@@ -1,0 +1,3 @@
+from modelserver_cli.main import app
+
+app(prog_name="modelserver")

@@ -1,0 +1,1 @@
+"""The HTTP API. It runs no model and never blocks its event loop."""

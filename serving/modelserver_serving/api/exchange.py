@@ -1,0 +1,115 @@
+"""The life of one request: its id, its cancellation when the client leaves, and its line in the log."""
+
+import asyncio
+import contextlib
+import logging
+import secrets
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from modelserver_serving.api.errors import error_response
+from modelserver_serving.chat.generation import Generation
+from modelserver_serving.chat.model import Prompt, ServedModel
+from modelserver_serving.chat.reply import Usage
+from modelserver_serving.chat.request import Options, Refusal
+from modelserver_serving.logs import Recent
+
+log = logging.getLogger(__name__)
+
+PROBES = ("/livez", "/readyz", "/health")
+
+
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(12)
+
+
+@dataclass(frozen=True)
+class Site:
+    """What all requests share."""
+
+    model: ServedModel
+    log: Recent
+    routes: list[str]
+
+
+class Exchange:
+    def __init__(self, site: Site) -> None:
+        self.site = site
+        self.model = site.model
+        self.status = 200
+        self.id = new_id("req_")
+        self.created = int(time.time())
+        self.usage = Usage()
+        self.outcome = "ok"
+        self.has_key = True
+        self.cleanup = contextlib.AsyncExitStack()
+
+    async def generate(self, prompts: Sequence[Prompt], options: Options) -> Generation:
+        """The generation is cancelled when the request ends, however it ends."""
+        return await self.cleanup.enter_async_context(self.model.generate(prompts, options, self.usage))
+
+
+def log_exchange(exchange: Exchange, scope: Scope, status: int | None, seconds: float) -> None:
+    fields = {
+        "id": exchange.id,
+        "method": scope.get("method", "GET"),
+        "path": scope["path"][:200],
+        "status": status,
+        "outcome": exchange.outcome,
+        "seconds": round(seconds, 3),
+    }
+    if exchange.usage.prompt_tokens:
+        fields |= vars(exchange.usage) | {"tokens_per_second": round(exchange.usage.completion_tokens / seconds, 1)}
+    log.log(logging.DEBUG if scope["path"] in PROBES else logging.INFO, "request", extra={"fields": fields})
+
+
+class ExchangeMiddleware:
+    def __init__(self, app: ASGIApp, site: Site) -> None:
+        self._app = app
+        self._site = site
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        exchange = scope["exchange"] = Exchange(self._site)
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        began, status, finished = time.perf_counter(), None, False
+        # A timeout that is never set by the clock: it cancels this request, and only this one, on demand.
+        abandoned = asyncio.timeout(None)
+
+        async def watch() -> None:
+            await receive()
+            if not finished:
+                abandoned.reschedule(0)
+
+        async def receive_body() -> Message:
+            message = await receive()
+            if not message.get("more_body"):
+                exchange.cleanup.callback(asyncio.create_task(watch()).cancel)
+            return message
+
+        async def send_reply(message: Message) -> None:
+            nonlocal status, finished
+            if message["type"] == "http.response.start":
+                status, value = message["status"], exchange.id.encode()
+                message["headers"] = [*message["headers"], (b"x-request-id", value), (b"request-id", value)]
+            else:
+                finished = not message.get("more_body")
+            await send(message)
+
+        try:
+            async with abandoned, exchange.cleanup:
+                await self._app(scope, receive_body, send_reply)
+        except Exception:
+            if abandoned.expired():
+                exchange.outcome = "client_left"
+                return None
+            log.exception("Request %s failed", exchange.id)
+            if status is not None:
+                raise
+            failure = Refusal(f"The server failed. Its log has the cause, under {exchange.id}.", "server_error", 500)
+            await error_response(failure, scope)(scope, receive, send_reply)
+        finally:
+            log_exchange(exchange, scope, status, time.perf_counter() - began)

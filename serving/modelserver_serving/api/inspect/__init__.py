@@ -1,0 +1,1 @@
+"""Routes that look at the server and inside the model."""

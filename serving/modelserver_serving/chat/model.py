@@ -1,0 +1,222 @@
+"""The model as the protocols see it. Everything that can be refused is, before a reply begins."""
+
+import asyncio
+import secrets
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from modelserver_core.resource import ModelServer, Task
+from modelserver_core.status import Failure, Problem
+from modelserver_serving.chat.decoding import Decoder, TokenBytes
+from modelserver_serving.chat.generation import Choice, Generation, engine_refusal
+from modelserver_serving.chat.prompting import Prompter, Reading
+from modelserver_serving.chat.reply import Usage
+from modelserver_serving.chat.request import Conversation, Options, Refusal
+from modelserver_serving.engine import messages as m
+from modelserver_serving.engine.child import Child
+from modelserver_serving.engine.supervisor import EngineError, Supervisor
+
+T = TypeVar("T")
+
+MAX_CHOICES = 2048
+MAX_ALTERNATIVES = 2_000_000
+_ROUTES = {"generate": "/v1/chat/completions", "embed": "/v1/embeddings", "rerank": "/v1/rerank"}
+
+
+@dataclass(frozen=True)
+class Prompt:
+    tokens: list[int]
+    reading: Reading = Reading()
+
+
+def _first(*values: T | None) -> T:
+    return next(value for value in values if value is not None)
+
+
+def _too_long(count: str, limit: int) -> Refusal:
+    # The first sentence is Anthropic's wording, which agents look for in order to shorten their history.
+    return Refusal(
+        f"prompt is too long: {count} tokens > {limit} maximum. The context must hold the answer too.",
+        "context_length_exceeded",
+    )
+
+
+class ServedModel:
+    def __init__(self, resource: ModelServer) -> None:
+        self.name = resource.served_name
+        self.spec = resource.spec
+        self.engine: Supervisor | None = None
+        self.ready = asyncio.Event()
+        self.problem: Problem | None = None
+        """Why it has given up."""
+        self._scoring = 0
+
+    async def run(self, engine: Supervisor, child: Child) -> None:
+        """Serve until there is a `problem`."""
+        self.engine = engine
+        preparing = asyncio.create_task(self._prepare(engine))
+        supervising = asyncio.create_task(engine.run(child))
+        try:
+            for finished in asyncio.as_completed((preparing, supervising)):
+                if problem := await finished:
+                    self.problem = problem
+                    return
+        finally:
+            preparing.cancel()
+            supervising.cancel()
+
+    async def _prepare(self, engine: Supervisor) -> Problem | None:
+        await engine.loaded.wait()
+        assert engine.info is not None
+        if vocabulary := engine.info.vocabulary:
+            try:
+                self._prompter = await asyncio.to_thread(Prompter, vocabulary, self.spec)
+            except Failure as failure:
+                return failure.problem
+            self.tokens = TokenBytes(vocabulary)
+        self.ready.set()
+        return None
+
+    def info(self, task: Task | None = None) -> m.ModelInfo:
+        """Refuses unless the model is loaded and, if one is named, does that task."""
+        if self.problem or not self.ready.is_set():
+            state = "has failed and is being restarted" if self.problem else "is still loading"
+            raise Refusal(f"The model {state}. Try again shortly.", "model_not_ready", 503)
+        assert self.engine is not None and self.engine.info is not None
+        info = self.engine.info
+        if task and info.task != task:
+            raise Refusal(
+                f"This model's task is {info.task}, so it cannot {task}: call {_ROUTES[info.task]}.",
+                "wrong_task",
+            )
+        return info
+
+    async def call(self, kind: type[m.Call], *arguments: Any) -> Any:
+        self.info()
+        assert self.engine is not None
+        try:
+            return await self.engine.call(kind(self.engine.next_id(), *arguments))
+        except EngineError as error:
+            raise engine_refusal(str(error), error.code) from None
+
+    async def score(self, kind: type[m.Embed | m.Rerank], *arguments: Any) -> Any:
+        self._check_queue(self._scoring)
+        self._scoring += 1
+        try:
+            return await self.call(kind, *arguments)
+        finally:
+            self._scoring -= 1
+
+    def _check_queue(self, open_requests: int) -> None:
+        if open_requests >= self.info().concurrency + self.spec.limits.max_queue:
+            raise Refusal("Too many requests are waiting for this model. Try again shortly.", "queue_full", 429)
+
+    async def chat_prompt(self, conversation: Conversation, counting: bool = False) -> Prompt:
+        self.info("generate")
+        parts, reading = await asyncio.to_thread(self._prompter.prompt, conversation)
+        [tokens] = await self._tokenize([parts], add_special=False, counting=counting)
+        bos = self.tokens.added_bos
+        if bos is not None and tokens[:1] != [bos]:
+            tokens.insert(0, bos)
+        if reading.grammar and not counting:
+            await self.call(m.CheckGrammar, reading.grammar)
+        return Prompt(tokens, reading)
+
+    async def text_prompts(self, texts: Sequence[str]) -> list[Prompt]:
+        self.info("generate")
+        if not all(texts):
+            raise Refusal("The prompt is empty.", param="prompt")
+        lists = await self._tokenize([[text] for text in texts], add_special=True)
+        doubled = [self.tokens.added_bos] * 2
+        return [Prompt(tokens[1:] if tokens[:2] == doubled else tokens) for tokens in lists]
+
+    async def _tokenize(self, texts: list[list[str]], add_special: bool, counting: bool = False) -> list[list[int]]:
+        limit = self.info().context_length - 1
+        for parts in texts:
+            # Spares the tokenizer a text that cannot fit however it is cut.
+            least = max(len(parts), sum(map(len, parts)) // self.tokens.longest)
+            if least > limit * (4 if counting else 1):
+                raise _too_long(f"at least {least}", limit)
+        lists: list[list[int]] = await self.call(m.Tokenize, texts, add_special)
+        return lists
+
+    @asynccontextmanager
+    async def generate(self, prompts: Sequence[Prompt], options: Options, usage: Usage) -> AsyncIterator[Generation]:
+        """Choice `i * n + j` is sample `j` of prompt `i`. Leaving the block cancels what still runs."""
+        info, limits = self.info("generate"), self.spec.limits
+        assert self.engine is not None
+        self._check(prompts, options, info.context_length)
+        self._check_queue(self.engine.generations)
+        generation = Generation(self.engine, self.tokens, self._choices(prompts, options), usage)
+        try:
+            if limits.queue_seconds:
+                try:
+                    await asyncio.wait_for(generation.started.wait(), limits.queue_seconds)
+                except TimeoutError:
+                    message = f"The request waited {limits.queue_seconds:g} s for its turn. Try again shortly."
+                    raise Refusal(message, "queue_timeout", 429) from None
+            yield generation
+        finally:
+            generation.close()
+
+    def _check(self, prompts: Sequence[Prompt], options: Options, context_length: int) -> None:
+        if len(prompts) * options.n > MAX_CHOICES:
+            raise Refusal(f"A request may ask for {MAX_CHOICES} choices at most, over all its prompts.", param="n")
+        size, alternatives = len(self.tokens.pieces), 0
+        for tokens, param in (
+            *((prompt.tokens, "prompt") for prompt in prompts),
+            (options.logit_bias, "logit_bias"),
+        ):
+            if tokens and not 0 <= min(tokens) <= max(tokens) < size:
+                raise Refusal(f"A token id lies outside this model's vocabulary of {size}.", param=param)
+        for prompt in prompts:
+            if not prompt.tokens:
+                raise Refusal("The prompt is empty.", param="prompt")
+            if len(prompt.tokens) >= context_length:
+                raise _too_long(str(len(prompt.tokens)), context_length - 1)
+            scored = self._max_tokens(prompt, options) + len(prompt.tokens) * options.score_prompt
+            alternatives += scored * options.n * (options.top_logprobs or 0)
+        if alternatives > MAX_ALTERNATIVES:
+            raise Refusal(f"The reply could hold more than {MAX_ALTERNATIVES} log-probabilities: lower max_tokens.")
+
+    def _max_tokens(self, prompt: Prompt, options: Options) -> int:
+        room = self.info().context_length - len(prompt.tokens)
+        wanted = _first(options.max_tokens, self.spec.defaults.max_tokens, room)
+        return min(wanted, room, self.spec.limits.max_tokens or room)
+
+    def sampling(self, options: Options, seed: int = 0) -> m.Sampling:
+        defaults = self.spec.defaults
+        return m.Sampling(
+            seed=seed,
+            temperature=_first(options.temperature, defaults.temperature, 1.0),
+            top_p=_first(options.top_p, defaults.top_p, 1.0),
+            top_k=_first(options.top_k, defaults.top_k, 0),
+            min_p=_first(options.min_p, defaults.min_p, 0.0),
+            presence_penalty=options.presence_penalty,
+            frequency_penalty=options.frequency_penalty,
+            repetition_penalty=options.repetition_penalty,
+            logit_bias=options.logit_bias,
+        )
+
+    def _choices(self, prompts: Sequence[Prompt], options: Options) -> list[Choice]:
+        assert self.engine is not None
+        seed, choices = _first(options.seed, secrets.randbits(63)), list[Choice]()
+        for prompt in prompts:
+            for sample in range(options.n):
+                # Far apart, so that sample 1 of one seed is not sample 0 of the next.
+                sampling = self.sampling(options, (seed + sample * 0x9E3779B97F4A7C15) % 2**64)
+                command = m.Generate(
+                    self.engine.next_id(),
+                    prompt.tokens,
+                    self._max_tokens(prompt, options),
+                    sampling,
+                    grammar=prompt.reading.grammar,
+                    top_logprobs=options.top_logprobs,
+                    score_prompt=options.score_prompt,
+                    ignore_eos=options.ignore_eos,
+                )
+                decoder = Decoder(self.tokens, prompt.reading, options.stop)
+                choices.append(Choice(len(choices), command, decoder, counts_prompt=sample == 0))
+        return choices

@@ -1,0 +1,101 @@
+"""Turns a conversation into prompt text, and says how the reply is to be read."""
+
+import logging
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from modelserver_core.resource import Spec
+from modelserver_serving.chat.constrained import ConstrainedSplitter, grammar_for
+from modelserver_serving.chat.escaping import BREAK, Escaper
+from modelserver_serving.chat.history import template_messages, template_tools
+from modelserver_serving.chat.request import Conversation, Refusal, unsupported
+from modelserver_serving.chat.splitter import MarkedSplitter, Mode, Splitter, Verbatim
+from modelserver_serving.chat.template import Template
+from modelserver_serving.engine.messages import Vocabulary
+
+log = logging.getLogger(__name__)
+
+_TAG = re.compile(r"<.+>|\[.+\]")
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How to generate and read one reply."""
+
+    splitter: Callable[[], Splitter] = Verbatim
+    grammar: str | None = None
+    turn_ends: Sequence[str] = ()
+    markers: Sequence[str] = ()
+    """Control tokens that are part of these reach the splitter. All others are hidden."""
+    single_call: bool = False
+
+
+class Prompter:
+    def __init__(self, vocabulary: Vocabulary, spec: Spec) -> None:
+        sources = {"default": spec.chat_template} if spec.chat_template else vocabulary.chat_templates
+        if "default" not in sources:
+            log.warning("This model has no chat template, so the plain one (`Role: text` lines) is used")
+        self._default = Template(sources.get("default", "plain"), vocabulary.template_tokens)
+        has_own = "tool_use" in sources
+        self._for_tools = Template(sources["tool_use"], vocabulary.template_tokens) if has_own else self._default
+        self._defaults = spec.defaults
+
+        control, added = (
+            [vocabulary.pieces[token].decode(errors="replace") for token in tokens]
+            for tokens in (vocabulary.control, vocabulary.added)
+        )
+        # Some vocabularies file tags that steer the model under ordinary added tokens.
+        steering = [text for text in added if _TAG.fullmatch(text) and ("|" in text or text in self._for_tools.source)]
+        self._escape = Escaper([*control, *steering]).escape
+
+    def prompt(self, conversation: Conversation) -> tuple[list[str], Reading]:
+        """The prompt, in parts that no token may span."""
+        _check(conversation)
+        tools, history, prefill = conversation.callable_tools, conversation.messages, ""
+        if conversation.prefill and history[-1].role == "assistant" and not history[-1].calls:
+            history, prefill = history[:-1], history[-1].content
+        template = self._for_tools if conversation.tools else self._default
+        text = template.render(
+            self._escape(template_messages(conversation, history, template, self._defaults.system)),
+            self._escape(template_tools(tools)) if tools and template.tool_format else None,
+            self._escape(self._defaults.chat_template_kwargs | conversation.template_variables),
+        )
+
+        format, grammar = template.reply_format, grammar_for(conversation)
+        mode: Mode = "reasoning" if text.rstrip().endswith(format.reasoning[0]) else "start"
+        if grammar and prefill:
+            raise unsupported("A prefill together with a JSON schema or a forced tool call")
+        if grammar or prefill:
+            # The answer starts at once, so close what the template has left open.
+            text += f"\n{format.reasoning[1]}\n\n" if mode == "reasoning" else ""
+            text += format.headers.answer if format.headers else ""
+            text += " " * bool(prefill and text.endswith(":")) + self._escape(prefill)
+            mode = "text"
+
+        single_call = not conversation.tool_choice.parallel
+        if grammar:
+            may_answer = conversation.tool_choice.mode != "required"
+            return text.split(BREAK), Reading(lambda: ConstrainedSplitter(tools, may_answer), grammar)
+        reasons = format.reasoning[1] in template.source
+        markers = [*format.reasoning] * reasons + format.call_markers * bool(tools or format.headers)
+        reading = Reading(
+            lambda: MarkedSplitter(format, tools, reasons, mode),
+            None,
+            template.turn_ends,
+            markers,
+            single_call,
+        )
+        return text.split(BREAK), reading
+
+
+def _check(conversation: Conversation) -> None:
+    if not conversation.messages:
+        raise Refusal("The conversation has no messages.", param="messages")
+    names, choice = [tool.name for tool in conversation.tools], conversation.tool_choice
+    if len(set(names)) < len(names):
+        raise Refusal("Two tools have the same name.", param="tools")
+    if unknown := set(choice.names or ()) - set(names):
+        raise Refusal(f"tool_choice names {min(unknown)!r}, which is not among the tools.", param="tool_choice")
+    if choice.mode == "required" and not conversation.callable_tools:
+        raise Refusal("tool_choice demands a call, but there are no tools.", param="tool_choice")

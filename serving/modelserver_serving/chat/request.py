@@ -1,0 +1,91 @@
+"""The one form that every protocol's request is translated to."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+
+class Refusal(Exception):
+    """A request that cannot be served. Each protocol words it in its own error shape."""
+
+    def __init__(
+        self, message: str, code: str = "invalid_request", status: int = 400, param: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.code = code
+        self.status = status
+        self.param = param
+
+
+def unsupported(feature: str, param: str | None = None) -> Refusal:
+    return Refusal(f"{feature} is not supported by this server.", "unsupported_feature", param=param)
+
+
+@dataclass(frozen=True)
+class Call:
+    name: str
+    arguments: dict[str, Any]
+    id: str = ""
+
+
+@dataclass(frozen=True)
+class Message:
+    role: Literal["system", "user", "assistant", "tool"]
+    content: str = ""
+    reasoning: str = ""
+    calls: Sequence[Call] = ()
+    call_id: str = ""
+    """For a tool's result: the call that it answers."""
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str = ""
+    parameters: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class ToolChoice:
+    mode: Literal["auto", "none", "required"] = "auto"
+    names: Sequence[str] | None = None
+    """The tools that may be called, where that is not all of them."""
+    parallel: bool = True
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: Sequence[Message]
+    tools: Sequence[Tool] = ()
+    tool_choice: ToolChoice = ToolChoice()
+    json_schema: dict[str, Any] | None = None
+    template_variables: dict[str, Any] = field(default_factory=dict)
+    prefill: bool = False
+    """Whether the reply goes on from a final assistant message."""
+
+    @property
+    def callable_tools(self) -> list[Tool]:
+        choice = self.tool_choice
+        allowed = [tool for tool in self.tools if choice.names is None or tool.name in choice.names]
+        return [] if choice.mode == "none" else allowed
+
+
+@dataclass(frozen=True)
+class Options:
+    """None stands for the model's default."""
+
+    n: int = 1
+    max_tokens: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = field(default_factory=dict)
+    seed: int | None = None
+    stop: Sequence[str] = ()
+    top_logprobs: int | None = None
+    score_prompt: bool = False
+    ignore_eos: bool = False

@@ -1,0 +1,105 @@
+"""Runs the HTTP server and the engine's supervisor side by side."""
+
+import asyncio
+import gc
+import logging
+import socket
+from concurrent.futures import Future
+from typing import TYPE_CHECKING
+
+import uvicorn
+import uvloop
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
+
+from modelserver_core.names import DRAIN_SECONDS
+from modelserver_core.resource import ModelServer
+from modelserver_core.status import Failure
+from modelserver_serving.api.app import create_app
+from modelserver_serving.api.connections import dropping_stalled
+from modelserver_serving.api.guards import is_loopback
+from modelserver_serving.api.keys import Keys
+from modelserver_serving.api.wire import MAX_BODY_BYTES
+from modelserver_serving.chat.model import ServedModel
+from modelserver_serving.engine.child import Child, Launcher
+from modelserver_serving.engine.supervisor import Supervisor
+from modelserver_serving.logs import Recent
+
+if TYPE_CHECKING:
+    from modelserver_serving.startup import Hosting
+
+log = logging.getLogger(__name__)
+
+# Longer than the 60 s after which common proxies close theirs, so that they are the side that closes.
+KEEP_ALIVE_SECONDS = 75
+# A pod that is told to stop still gets new connections until every node has heard of it.
+_LAME_DUCK_SECONDS = 3
+
+
+def run_server(
+    resource: ModelServer,
+    hosting: "Hosting",
+    listener: socket.socket,
+    recent: Recent,
+    started: Future[tuple[Launcher, Child]],
+) -> None:
+    model = ServedModel(resource)
+    keys = Keys(hosting.keys) if hosting.keys else None
+    stall_seconds = resource.spec.limits.stream_idle_seconds
+    server = uvicorn.Server(
+        uvicorn.Config(
+            create_app(model, recent, keys, loopback_only=is_loopback(hosting.host)),
+            http=dropping_stalled(HttpToolsProtocol, stall_seconds),
+            ws=dropping_stalled(WebSocketsSansIOProtocol, stall_seconds),
+            ws_max_size=MAX_BODY_BYTES,
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            timeout_keep_alive=KEEP_ALIVE_SECONDS,
+            timeout_lame_duck=_LAME_DUCK_SECONDS if hosting.in_pod else 0,
+            timeout_graceful_shutdown=DRAIN_SECONDS,
+        )
+    )
+
+    async def run_model() -> None:
+        try:
+            launcher, child = await asyncio.wrap_future(started)
+            await model.run(Supervisor(launcher), child)
+            assert model.problem is not None
+            hosting.on_failure(model.problem)
+        finally:
+            # A pod that has served stays up with /livez failing, and the kubelet restarts it.
+            if not (hosting.in_pod and model.ready.is_set()):
+                server.config.timeout_lame_duck, server.should_exit = 0, True
+
+    async def announce(address: str) -> None:
+        log.info("Listening on %s, and loading %s", address, model.name)
+        await model.ready.wait()
+        gc.freeze()
+        info = model.info()
+        log.info(
+            "Serving %s at %s/v1 (%s on %s, %d threads, context of %d tokens, %d at once)",
+            *(
+                model.name,
+                address,
+                info.backend,
+                info.device,
+                info.threads,
+                info.context_length,
+                info.concurrency,
+            ),
+        )
+
+    async def run() -> None:
+        host, port = listener.getsockname()[:2]
+        address = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        tasks = asyncio.create_task(run_model()), asyncio.create_task(announce(address))
+        await server.serve([listener])
+        if tasks[0].done():
+            tasks[0].result()
+
+    uvloop.run(run())
+    if model.problem:
+        raise Failure(model.problem.reason, model.problem.message)
