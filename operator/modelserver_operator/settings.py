@@ -1,0 +1,16 @@
+"""What the Helm chart tells the operator."""
+
+from typing import Literal
+
+from modelserver_core.schema import Schema
+from modelserver_core.workload import Pod
+
+SETTINGS_VARIABLE = "MODELSERVER_OPERATOR_SETTINGS"
+
+
+class Settings(Schema):
+    serving_image: str
+    serving_cuda_image: str
+    pull_policy: Literal["Always", "IfNotPresent", "Never"] = "IfNotPresent"
+    hub_endpoint: str = ""
+    model_defaults: Pod = Pod()

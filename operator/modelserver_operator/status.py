@@ -1,0 +1,84 @@
+"""Works out a ModelServer's status, with no I/O."""
+
+from datetime import datetime
+
+from modelserver_core.names import NAME_LABEL, child_name
+from modelserver_core.status import Condition, Phase, Problem, Resolved, Status
+from modelserver_operator import diagnosis
+from modelserver_operator.observed import REVISION_ANNOTATION, Object, Observed, annotation, condition
+from modelserver_operator.plan import Plan
+
+_STAGES: dict[diagnosis.Stage, str] = {
+    "Loading": "The model is loading.",
+    "Downloading": "The weights are being fetched: `kubectl logs -c fetch` shows how far.",
+    "Pending": "Waiting for a pod to start.",
+}
+
+
+def make_status(observed: Observed, plan: Plan, refusal: Problem | None, now: datetime) -> Status:
+    """`refusal` is what the API server said, if it would not take the planned objects."""
+    pods, wanted = observed.pods, plan.spec.replicas if plan.spec else 1
+    current = [pod for pod in pods if annotation(pod, REVISION_ANNOTATION) == plan.revision]
+    stages = [diagnosis.stage(pod) for pod in current]
+    ready = sum(diagnosis.stage(pod) == "Ready" for pod in pods)
+    problem = plan.obstacle or refusal or _problem(observed, current)
+    stage: diagnosis.Stage = next((item for item in _STAGES if item in stages), "Pending")
+    is_settled = stages.count("Ready") == len(pods) == wanted
+
+    phase: Phase
+    if ready and wanted:
+        phase, why = "Degraded" if problem else "Ready", ("Serving", f"{ready} of {wanted} replicas answer.")
+    elif problem:
+        phase, why = "Pending" if problem.reason == "Unschedulable" else "Failed", (problem.reason, problem.message)
+    elif wanted:
+        phase, why = stage, (stage, _STAGES[stage])
+    else:
+        phase, why = "Sleeping", ("ScaledToZero", "spec.replicas is 0.")
+    if problem:
+        progress = problem.reason, problem.message
+    elif is_settled:
+        progress = "UpToDate", "Every replica runs the current spec."
+    else:
+        progress = "RollingOut", f"{stages.count('Ready')} of {wanted} replicas are ready with the current spec."
+    health = (problem.reason, problem.message) if problem else ("Healthy", "Nothing needs attention.")
+
+    namespace, name = observed.key
+    return Status(
+        observed_generation=observed.resource["metadata"]["generation"],
+        phase=phase,
+        conditions=[
+            _condition(observed, "Ready", bool(ready and wanted), *why, now),
+            _condition(observed, "Progressing", not is_settled and not problem, *progress, now),
+            _condition(observed, "Degraded", problem is not None, *health, now),
+        ],
+        url=f"http://{child_name(name)}.{namespace}.svc/v1",
+        replicas=len(pods),
+        ready_replicas=ready,
+        selector=f"{NAME_LABEL}={child_name(name)}",
+        resolved=_resolved(plan, [*current, *pods]),
+    )
+
+
+def _problem(observed: Observed, pods: list[Object]) -> Problem | None:
+    failure = condition(observed.deployment or {}, "ReplicaFailure")
+    if failure.get("status") == "True":
+        return Problem.of("PodRefused", f"Kubernetes refuses the pod: {failure.get('message', '')}")
+    return next(filter(None, map(diagnosis.problem, pods)), None)
+
+
+def _resolved(plan: Plan, pods: list[Object]) -> Resolved | None:
+    backend = plan.spec.known_backend if plan.spec else None
+    return next(filter(None, map(diagnosis.resolved, pods)), Resolved(backend=backend) if backend else None)
+
+
+def _condition(observed: Observed, kind: str, holds: bool, reason: str, message: str, now: datetime) -> Condition:
+    before = condition(observed.resource, kind)
+    unchanged = before.get("status") == str(holds)
+    return Condition(
+        type=kind,
+        status="True" if holds else "False",
+        reason=reason,
+        message=message,
+        last_transition_time=before["lastTransitionTime"] if unchanged else f"{now:%Y-%m-%dT%H:%M:%SZ}",
+        observed_generation=observed.resource["metadata"]["generation"],
+    )
