@@ -29,9 +29,8 @@ def create_app(model: ServedModel, log: Recent, keys: Keys | None, loopback_only
         Middleware(Guard, check=check_origin(origins, loopback_only)),
     ]
     if origins:
-        allowed = {"allow_methods": ["GET", "POST"], "allow_headers": ["*"]}
         exposed = ["retry-after", "x-request-id", "request-id"]
-        middleware.append(Middleware(CORSMiddleware, allow_origins=origins, expose_headers=exposed, **allowed))
+        middleware.append(Middleware(CORSMiddleware, origins, ["GET", "POST"], ["*"], expose_headers=exposed))
     if keys:
         middleware.append(Middleware(Guard, check=check_key(keys)))
 

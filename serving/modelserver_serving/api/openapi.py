@@ -50,7 +50,7 @@ def _operation(route: Route, schemas: dict[Any, Json], needs_key: bool) -> Json:
     def content(kind: Any) -> Json:
         return {"application/json": {"schema": schemas[kind]}}
 
-    stream = {"text/event-stream": {}} if route.streams else {}
+    stream: Json = {"text/event-stream": {}} if route.streams else {}
     responses = {
         "200": {"description": "The reply.", "content": content(route.reply_type) | stream},
         "default": {

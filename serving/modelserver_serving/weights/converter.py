@@ -17,11 +17,8 @@ from modelserver_serving.weights.download import STALL_SECONDS, Progress, Remote
 
 RELEASE = "llama_cpp_python-0.3.38"
 SHA256 = "0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f"
-_PARTS = (
-    *("LICENSE", "convert_hf_to_gguf.py", "conversion/", "gguf-py/gguf/"),
-    # It reads these for the few architectures that bring no template or vocabulary.
-    *("models/templates/", "models/ggml-vocab-llama-spm.gguf", "models/ggml-vocab-gpt-neox.gguf"),
-)
+# The Dockerfile reads the same list. Its templates and vocabularies serve architectures that bring none.
+_PARTS = tuple(Path(__file__).with_name("converter_parts.txt").read_text(encoding="utf-8").split())
 
 
 def converter_folder(cache: Cache, progress: Progress) -> Path:

@@ -47,8 +47,6 @@ def select(spec: Spec, paths: Iterable[str], within: str = "") -> Selection:
         return Selection("serve-safetensors", checkpoint, folder)
     tag = re.compile(rf"(^|[-_./]){quantization}[-./]", re.IGNORECASE)
     fitting = {name: parts for name, parts in ggufs.items() if not quantization or tag.search(name)}
-    if len(fitting) == 1:
-        return _gguf(spec, *fitting.values())
     if checkpoint and not (quantization and fitting):
         if quantization and quantization not in CONVERTIBLE:
             raise Failure(
@@ -56,6 +54,8 @@ def select(spec: Spec, paths: Iterable[str], within: str = "") -> Selection:
                 f"Cannot convert to {quantization}: choose one of {', '.join(CONVERTIBLE)}.",
             )
         return Selection("convert", checkpoint, folder)
+    if len(fitting) == 1:
+        return _gguf(spec, *fitting.values())
     if ggufs:
         problem = "several GGUF files" if fitting else f"no {quantization} file"
         raise Failure(

@@ -85,7 +85,7 @@ async def readyz(exchange: Exchange) -> Probe:
 
 async def health(exchange: Exchange) -> Health:
     """Like /readyz, with details for callers who have a key."""
-    report: Health = {**await readyz(exchange)}
+    report: Health = {"status": (await readyz(exchange))["status"]}
     model, engine = exchange.model, exchange.model.engine
     if not exchange.has_key:
         return report

@@ -128,7 +128,8 @@ class _Reply:
         where: Json = {"item_id": _ID_PREFIXES[block.kind] + block.id, "output_index": block.index}
         where |= {"content_index": 0} if has_part else {}
         if action == "open":
-            item = self._item(block) | {"status": "in_progress"} | ({"content": []} if has_part else {})
+            item = self._item(block) | {"status": "in_progress"}
+            item |= {"content": []} if has_part else {}
             yield self._event("output_item.added", output_index=block.index, item=item)
             if has_part:
                 yield self._event("content_part.added", **where, part=self._part(block))

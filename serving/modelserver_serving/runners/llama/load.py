@@ -62,7 +62,7 @@ def load(spec: Spec, path: Path, source: Path | None, allowance: Allowance) -> M
 
 
 def _params(spec: Spec, allowance: Allowance) -> llama_cpp.llama_context_params:
-    params = llama_cpp.llama_context_default_params()
+    params: llama_cpp.llama_context_params = llama_cpp.llama_context_default_params()
     params.n_threads = params.n_threads_batch = allowance.threads
     params.type_k = params.type_v = _CACHE_TYPES[spec.engine.kv_cache_type or "f16"]
     if spec.engine.flash_attention is not None:

@@ -125,10 +125,9 @@ class PackedRunner:
             past = pool.index_select(0, group.cells.view(-1)).view(count, -1, *pool.shape[1:]).transpose(1, 2)
             # The heads that share a key head become extra queries, which spares repeating the keys.
             asks = query[0, :, group.rows].unflatten(1, (count, -1)).transpose(0, 1).reshape(count, kv_heads, -1, width)
-            if group.mask is not None and 1 < group.mask.shape[2] < asks.shape[2]:
-                group_mask = group.mask.repeat(1, 1, heads // kv_heads, 1)
-            else:
-                group_mask = group.mask
+            group_mask = group.mask
+            if group_mask is not None and group_mask.shape[2] > 1:
+                group_mask = group_mask.repeat(1, 1, heads // kv_heads, 1)
             result = scaled_dot_product_attention(
                 asks, past[..., :width], past[..., width:], group_mask, scale=options.get("scaling")
             )

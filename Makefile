@@ -1,0 +1,43 @@
+BIN := .venv/bin
+MANIFEST ?= examples/smollm2.yaml
+
+.PHONY: run install install-dev test lint format generate lock images push bench
+
+run: install
+	@$(BIN)/modelserver run $(MANIFEST)
+
+install:
+	@scripts/install serving
+
+install-dev:
+	@scripts/install dev
+
+test: lint
+	@scripts/test-tools
+	$(BIN)/pytest $(TESTS)
+
+lint: install-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: install-dev
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+
+generate: install
+	$(BIN)/python -m modelserver_core.crd > crds/modelservers.yaml
+	cp crds/modelservers.yaml charts/modelserver/generated/crd.yaml
+
+lock:
+	scripts/lock
+
+images:
+	@scripts/images build
+
+push: images
+	@scripts/images push $(REGISTRY)
+
+bench: install-dev
+	$(BIN)/python -m benchmarks $(ARGS)

@@ -1,0 +1,1 @@
+"""Measures ModelServer against its peers: `make bench`."""

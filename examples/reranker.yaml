@@ -1,0 +1,6 @@
+apiVersion: modelserver.dev/v1alpha1
+kind: ModelServer
+metadata:
+  name: reranker
+spec:
+  model: hf://cross-encoder/ms-marco-MiniLM-L6-v2

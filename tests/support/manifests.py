@@ -1,0 +1,64 @@
+"""Manifests that both `run` and the API server must accept, and ones that both must refuse."""
+
+SMOLLM2 = "hf://HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def manifest(name="test", **spec):
+    return {
+        "apiVersion": "modelserver.dev/v1alpha1",
+        "kind": "ModelServer",
+        "metadata": {"name": name},
+        "spec": {"model": SMOLLM2, **spec},
+    }
+
+
+ACCEPTED = [
+    manifest(),
+    manifest("1.long-name" + "x" * 240),
+    manifest(model=" org/repo:q4_k_m\n"),
+    manifest(model="hf://org/repo@v1/sub folder/a.gguf"),
+    manifest(model="https://huggingface.co/org/repo/blob/main/a.gguf?download=true"),
+    manifest(model="http://user:secret@[::1]:8080/a.gguf"),
+    manifest(model="/models/a.gguf"),
+    manifest(quantization=None, defaults={"system": None}, replicas=2.0),
+    manifest(defaults={"temperature": 1, "topP": 0.5, "chatTemplateKwargs": {"any": [{"thing": 1}]}}),
+    manifest(resources={"limits": {"cpu": 2, "memory": "1.5Gi", "nvidia.com/gpu": "1"}, "requests": {"cpu": "500m"}}),
+    manifest(backend="llama-cpp", quantization="Q8_0", chatTemplate="chatml", engine={"speculation": False}),
+    manifest(chatTemplate="{{ messages }}", limits={"maxQueue": 0, "queueSeconds": 0.5}),
+    manifest(
+        pod={"labels": {"team": "a"}, "tolerations": [{"operator": "Exists"}], "imagePullSecrets": [{"name": "a"}]}
+    ),
+]
+
+# Each with a word that the refusal must hold.
+REFUSED = [
+    (manifest(quantisation="q8_0"), "quantisation"),
+    (manifest(engine={"thread": 2}), "thread"),
+    (manifest(max_concurrency=2), "max_concurrency"),
+    (manifest() | {"sepc": {}}, "sepc"),
+    (manifest() | {"metadata": {"name": "a", "lables": {}}}, "lables"),
+    (manifest() | {"spec": {}}, "model"),
+    (manifest("Capitals"), "name"),
+    (manifest(model=""), "model"),
+    (manifest(model="just-a-word"), "model"),
+    (manifest(model="ftp://host/a.gguf"), "model"),
+    (manifest(model="hf://only-org"), "model"),
+    (manifest(model=7), "model"),
+    (manifest(backend="vllm"), "backend"),
+    (manifest(backend="transformers", quantization="q8_0"), "quantization"),
+    (manifest(replicas=-1), "replicas"),
+    (manifest(replicas="2"), "replicas"),
+    (manifest(replicas=1.5), "replicas"),
+    (manifest(replicas=True), "replicas"),
+    (manifest(engine={"speculation": "no"}), "speculation"),
+    (manifest(defaults={"temperature": 3}), "temperature"),
+    (manifest(limits={"queueSeconds": 0}), "queueSeconds"),
+    (manifest(download={"sha256": "abc"}), "sha256"),
+    (manifest(auth={}), "secretRef"),
+    (manifest(chatTemplate="llama3"), "chatTemplate"),
+    (manifest(resources={"limits": {"memory": "2 GB"}}), "memory"),
+    (manifest(resources={"limits": {"cpu": 0.5}}), "cpu"),
+    (manifest(resources={"limits": {"cpu": -1}}), "cpu"),
+    (manifest(pod={"labels": {"modelserver.dev/name": "other"}}), "modelserver.dev/"),
+    (manifest(pod={"nodeSelector": {"gpu": True}}), "gpu"),
+]

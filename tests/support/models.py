@@ -1,0 +1,68 @@
+"""Real models from the Hub, and tiny random ones of other architectures. All are cached between runs."""
+
+import functools
+import shutil
+
+from modelserver_core.resource import Spec
+from modelserver_serving.weights import converter
+from modelserver_serving.weights.cache import Cache, key_of
+from modelserver_serving.weights.obtain import obtain
+from tests.support.machine import DEV_CACHE, MODEL_CACHE
+from tests.support.manifests import SMOLLM2
+
+_SMALL = {"vocab_size": 49152, "hidden_size": 64, "num_hidden_layers": 4, "initializer_range": 0.2}
+_ATTENTION = _SMALL | {"intermediate_size": 128, "num_attention_heads": 2, "num_key_value_heads": 1}
+_ATTENTION |= {"max_position_embeddings": 512}
+TINY = {
+    "full": ("llama", _ATTENTION),
+    "sliding": ("olmo3", _ATTENTION | {"sliding_window": 16}),
+    "softcap": ("gemma2", _ATTENTION | {"sliding_window": 16, "head_dim": 32}),
+    "learned-positions": (
+        "gpt2",
+        {"vocab_size": 49152, "n_embd": 64, "n_layer": 2, "n_head": 2, "initializer_range": 0.2},
+    ),
+    "alibi": ("bloom", {"vocab_size": 49152, "hidden_size": 64, "n_layer": 2, "n_head": 2, "initializer_range": 0.2}),
+    "hybrid": ("lfm2", _ATTENTION | {"layer_types": ["conv", "full_attention"] * 2, "block_auto_adjust_ff_dim": False}),
+    "recurrent": ("mamba", _SMALL | {"state_size": 16}),
+}
+
+
+def no_progress(*_):
+    pass
+
+
+def spec_of(model=SMOLLM2, **fields):
+    return Spec.model_validate({"model": str(model), **fields})
+
+
+def weights(model=SMOLLM2, **fields):
+    return obtain(spec_of(model, **fields), MODEL_CACHE, no_progress)
+
+
+@functools.cache
+def llama_cpp_models():
+    """llama.cpp's folder of real chat templates and vocabularies."""
+    folder = DEV_CACHE / f"{converter.RELEASE}-models"
+    if not folder.exists():
+        converter.unpack(converter.source_package(Cache(MODEL_CACHE), no_progress), ("models/",), folder)
+    return folder / "models"
+
+
+def real_template(name):
+    return (llama_cpp_models() / "templates" / f"{name}.jinja").read_text(encoding="utf-8")
+
+
+def tiny(kind):
+    """A folder with seeded random weights and SmolLM2's tokenizer."""
+    folder = DEV_CACHE / "tiny" / f"{kind}-{key_of(TINY[kind])[:8]}"
+    if not (folder / "tokenizer.json").exists():
+        import torch
+        from transformers import AutoConfig, AutoModelForCausalLM
+
+        model_type, settings = TINY[kind]
+        torch.manual_seed(0)
+        config = AutoConfig.for_model(model_type, bos_token_id=1, eos_token_id=2, pad_token_id=2, **settings)
+        AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+        for name in ("tokenizer_config.json", "tokenizer.json"):
+            shutil.copy(weights().path / name, folder)
+    return folder

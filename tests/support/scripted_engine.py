@@ -1,0 +1,92 @@
+"""An engine whose model says what the prompt tells it to, a byte to a token. All else in it is real.
+
+`script(text)` in a prompt makes `text` the answer. Without one, the answer is digits for ever.
+"""
+
+import os
+import re
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+from modelserver_serving.runners.interface import Generator, Shape, TokenTable
+
+CONTROL = ["<s>", "<|im_start|>", "<|im_end|>"]
+BOS, _, END = range(256, 259)
+SLOW, CRASH, NAN = "go-slowly", "crash-the-engine", "give-nan"
+
+
+def script(text):
+    return f"say:{text.encode().hex()}."
+
+
+class ByteTokenizer:
+    size = 256 + len(CONTROL)
+
+    def encode(self, text, add_special):
+        tokens = [BOS] * add_special
+        for part in re.split("(" + "|".join(map(re.escape, CONTROL)) + ")", text):
+            tokens += [256 + CONTROL.index(part)] if part in CONTROL else part.encode()
+        return tokens
+
+    def decode(self, tokens):
+        return b"".join(self.table().pieces[token] for token in tokens).decode(errors="replace")
+
+    def table(self):
+        pieces = [bytes([byte]) for byte in range(256)] + [text.encode() for text in CONTROL]
+        return TokenTable(pieces, [256, 257, 258], [], [END], BOS, True, {}, {"bos_token": "<s>"})
+
+
+class ScriptedRunner:
+    def __init__(self, shape):
+        self.shape = shape
+        self.prompt_lengths = {}
+        self.tokens = {}
+
+    def run(self, chunks):
+        return [self._rows(chunk) for chunk in chunks]
+
+    def _rows(self, chunk):
+        tokens = self.tokens.setdefault(chunk.sequence, [])
+        tokens += chunk.tokens
+        rows = np.full((chunk.outputs, ByteTokenizer.size), -50, np.float32)
+        if chunk.outputs:
+            self.prompt_lengths.setdefault(chunk.sequence, len(tokens))
+            prompt = bytes(token % 256 for token in tokens[: self.prompt_lengths[chunk.sequence]]).decode("latin-1")
+            position = len(tokens) - len(prompt)
+            if CRASH in prompt:
+                os.abort()
+            time.sleep(0.01 if SLOW in prompt else 0)
+            said = re.findall(r"say:([0-9a-f]*)\.", prompt)
+            answer = [*bytes.fromhex(said[-1]), END] if said else None
+            rows[-1, answer[position] if answer else ord("0") + len(tokens) % 10] = np.nan if NAN in prompt else 0
+        return rows
+
+    def holds(self, sequence, length):
+        return False
+
+    def truncate(self, sequence, length):
+        del self.tokens[sequence]
+        self.prompt_lengths.pop(sequence, None)
+
+
+def load(spec, path, source, allowance):
+    """The file that GATE names holds up loading until it exists, and fails it if it has text."""
+    if gate := os.environ.get("GATE"):
+        while not Path(gate).exists():
+            time.sleep(0.02)
+        if cause := Path(gate).read_text():
+            raise RuntimeError(cause)
+    context, concurrency = spec.context_length or 4096, spec.max_concurrency or 4
+    shape = Shape(context, concurrency, context * concurrency, concurrency + 1, 4096, 64, rewinds=False)
+    return Generator(ScriptedRunner(shape), ByteTokenizer(), "cpu")
+
+
+if __name__ == "__main__":
+    from modelserver_serving.engine import process
+
+    process._BACKENDS["llama-cpp"] = "tests.support.scripted_engine"
+    process.main(*sys.argv[1:])
+    os._exit(1)

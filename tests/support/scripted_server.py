@@ -1,0 +1,22 @@
+"""The real `modelserver` command in front of the scripted engine."""
+
+import functools
+from pathlib import Path
+
+
+def scripted(*arguments, **options):
+    from tests.support.server import Server
+
+    return Server(*arguments, module="tests.support.scripted_server", **{"chatTemplate": "chatml", **options})
+
+
+if __name__ == "__main__":
+    from modelserver_cli import local, main
+    from modelserver_serving import startup
+    from modelserver_serving.api import streaming
+    from modelserver_serving.weights.cache import Weights
+
+    startup.Launcher = functools.partial(startup.Launcher, module="tests.support.scripted_engine")
+    local.obtain = lambda *_: Weights("llama-cpp", Path("unused"))
+    streaming.HEARTBEAT_SECONDS = 0.2
+    main.app()

@@ -1,0 +1,49 @@
+import json
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.manifests import manifest
+
+
+def run(tmp_path, *arguments, document=None):
+    command = [sys.executable, "-m", "modelserver_cli", "run", *arguments]
+    environment = {"MODELSERVER_CACHE": str(tmp_path)}
+    result = subprocess.run(
+        command, input=json.dumps(document), capture_output=True, text=True, env=environment, timeout=120
+    )
+    assert result.returncode == 1
+    assert "Traceback" not in result.stderr
+    return result.stderr
+
+
+@pytest.mark.parametrize(
+    ("spec", "message"),
+    [
+        ({"modle": "x"}, "standard input: unknown field spec.modle"),
+        ({"model": "/no/such.gguf"}, "/no/such.gguf does not exist"),
+        ({"auth": {"secretRef": {"name": "keys"}}}, "--api-keys"),
+    ],
+)
+def test_mistake_ends_with_a_message(tmp_path, spec, message):
+    assert message in run(tmp_path, "-", "--port", "0", document=manifest(**spec))
+
+
+def test_missing_manifest_is_named(tmp_path):
+    assert "Cannot read nowhere.yaml: No such file" in run(tmp_path, "nowhere.yaml")
+
+
+def test_damaged_gguf_ends_with_the_engines_own_words(tmp_path):
+    (tmp_path / "a.gguf").write_bytes(b"GGUF\3\0\0\0" + b"\xff" * 64)
+    output = run(tmp_path, "-", "--port", "0", document=manifest(model=str(tmp_path / "a.gguf")))
+    assert "error: llama.cpp cannot load the model" in output
+
+
+def test_busy_port_is_reported_before_anything_is_fetched(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "Address already in use" in run(
+            tmp_path, "-", "--port", str(taken.getsockname()[1]), document=manifest()
+        )
+    assert not list(tmp_path.iterdir())

@@ -1,0 +1,60 @@
+import json
+import tomllib
+
+import pytest
+import yaml
+
+from modelserver_core import __version__
+from modelserver_core.crd import build_crd, crd_yaml
+from modelserver_core.manifest import parse_manifest
+from modelserver_core.workload import Pod
+from modelserver_serving.weights import converter
+from tests.support.machine import ROOT
+
+
+def fields(schema, path=""):
+    for name, field in schema.get("properties", {}).items():
+        yield f"{path}{name}", field
+        yield from fields(field.get("items", field), f"{path}{name}.")
+
+
+SCHEMA = build_crd()["spec"]["versions"][0]["schema"]["openAPIV3Schema"]
+
+
+@pytest.mark.parametrize("path", ["crds/modelservers.yaml", "charts/modelserver/generated/crd.yaml"])
+def test_generated_crd_is_fresh(path):
+    assert (ROOT / path).read_text() == crd_yaml(), "run `make generate`"
+
+
+def test_every_field_is_explained():
+    assert [path for path, field in fields(SCHEMA) if not field.get("description")] == []
+
+
+def test_every_spec_field_is_in_the_manual():
+    manual = (ROOT / "docs/resource.md").read_text()
+    names = {path.rpartition(".")[2] for path, _ in fields(SCHEMA["properties"]["spec"])}
+    assert {name for name in names if f"{name}`" not in manual} == set()
+
+
+def test_crd_is_far_below_the_limit_of_kubectl_apply():
+    assert len(json.dumps(build_crd())) < 64 * 1024
+
+
+@pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.yaml")), ids=lambda path: path.name)
+def test_example_is_valid(example):
+    assert parse_manifest(example.read_bytes(), example.name).metadata.name == example.stem
+
+
+def test_chart_offers_defaults_for_exactly_the_pod_fields():
+    values = json.loads((ROOT / "charts/modelserver/values.schema.json").read_text())
+    assert set(values["properties"]["modelDefaults"]["properties"]) == {
+        field.alias for field in Pod.model_fields.values()
+    }
+
+
+def test_versions_agree_wherever_they_are_written():
+    chart = yaml.safe_load((ROOT / "charts/modelserver/Chart.yaml").read_text())
+    assert chart["version"] == chart["appVersion"] == __version__
+    pin = converter.RELEASE.replace("-", "==").replace("_", "-")
+    assert f"{pin} --hash=sha256:{converter.SHA256}" in (ROOT / "requirements/llama-cpp.txt").read_text()
+    assert pin in tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]["serving"]

@@ -1,0 +1,48 @@
+import re
+
+import pytest
+
+from modelserver_core.names import child_name
+from modelserver_core.quantity import parse_quantity
+from modelserver_core.reference import HubReference, PathReference, UrlReference, parse_reference
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("hf://org/repo", HubReference("org/repo")),
+        (" hf://org/repo/ \n", HubReference("org/repo")),
+        ("hf://org/repo@refs%2Fpr%2F1/q/a.gguf", HubReference("org/repo", "refs/pr/1", "q/a.gguf")),
+        ("org/repo:Q4_K_M", HubReference("org/repo", quantization="Q4_K_M")),
+        ("httpie/repo", HubReference("httpie/repo")),
+        ("https://huggingface.co/org/repo/", HubReference("org/repo")),
+        ("https://huggingface.co/org/repo/tree/v2", HubReference("org/repo", "v2")),
+        (
+            "https://huggingface.co/org/repo/blob/main/a%20b.gguf?download=true",
+            HubReference("org/repo", "main", "a b.gguf"),
+        ),
+        ("https://example.com/a.gguf?sig=1", UrlReference("https://example.com/a.gguf?sig=1")),
+        ("./models/a.gguf", PathReference("./models/a.gguf")),
+    ],
+)
+def test_reference_is_understood(text, expected):
+    assert parse_reference(text) == expected
+
+
+def test_address_is_shown_without_its_credentials():
+    assert str(parse_reference("https://me:pass@host:8443/a.gguf?token=x")) == "https://host:8443/a.gguf"
+
+
+@pytest.mark.parametrize(
+    ("quantity", "value"), [("500m", 0.5), (2, 2), ("1.5Gi", 1.5 * 2**30), ("2G", 2e9), ("1e3", 1000), ("1E", 1e18)]
+)
+def test_quantity_has_its_value(quantity, value):
+    assert parse_quantity(quantity) == value
+
+
+def test_any_legal_name_gives_a_distinct_legal_service_name():
+    names = ["smollm2", "qwen2.5", "qwen2-5", "7b", "a" * 253, "a" * 252 + "b", "a" * 53 + ".b"]
+    children = [child_name(name) for name in names]
+    assert children[0] == "smollm2"
+    assert len(set(children)) == len(names)
+    assert all(re.fullmatch(r"[a-z]([-a-z0-9]{0,61}[a-z0-9])?", child) for child in children)
