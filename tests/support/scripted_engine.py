@@ -67,6 +67,9 @@ class ScriptedRunner:
     def holds(self, sequence, length):
         return False
 
+    def copy(self, source, target, length):
+        self.tokens[target] = self.tokens[source][:length]
+
     def truncate(self, sequence, length):
         del self.tokens[sequence]
         self.prompt_lengths.pop(sequence, None)

@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
 from typing import Any, NoReturn
@@ -85,7 +86,9 @@ class Template:
 
     @cached_property
     def takes_parallel_calls(self) -> bool:
-        return bool(self._probe_calls(2))
+        return "probe-second" in self._probe_calls(
+            _PROBE_CALL, replace(_PROBE_CALL, arguments={"city": "probe-second"})
+        )
 
     @cached_property
     def reply_format(self) -> Format:
@@ -98,7 +101,7 @@ class Template:
     def tool_format(self) -> Format | None:
         """The format that reads back a call as this template writes it, if there is one."""
         candidates = [item for item in FORMATS if item.sign in self.source]
-        written = self._probe_calls(1).partition("probe-question")[2] if candidates else ""
+        written = self._probe_calls(_PROBE_CALL).partition("probe-question")[2] if candidates else ""
         for candidate in candidates:
             opener = candidate.bare_opener or candidate.opener
             body = (candidate.bare_opener or "") + written.partition(opener)[2]
@@ -110,8 +113,8 @@ class Template:
                 return candidate
         return None
 
-    def _probe_calls(self, count: int) -> str:
-        answer = {"role": "assistant", "content": "", "tool_calls": [template_call(_PROBE_CALL)] * count}
+    def _probe_calls(self, *calls: Call) -> str:
+        answer = {"role": "assistant", "content": "", "tool_calls": [template_call(call) for call in calls]}
         return self._probe([_PROBE_QUESTION, answer], _PROBE_TOOLS)
 
     def _probe(self, messages: list[Json], tools: list[Json] | None = None) -> str:

@@ -120,7 +120,7 @@ class _Reply:
         error = openai_error(refusal)
         return frame + event({**error["error"], **error, "type": "error", "sequence_number": next(self._numbers)})
 
-    def _event(self, name: str, **fields: object) -> bytes:
+    def _event(self, name: str, /, **fields: object) -> bytes:
         return event({"type": f"response.{name}", "sequence_number": next(self._numbers), **fields})
 
     def _step_events(self, action: str, block: Block) -> Iterator[bytes]:

@@ -1,0 +1,23 @@
+import pytest
+
+from tests.support.scripted_server import scripted
+from tests.support.server import Server
+
+BACKENDS = {"llama-cpp": {"quantization": "q8_0"}, "transformers": {}}
+
+
+@pytest.fixture(scope="module", params=BACKENDS)
+def server(request):
+    """The real model behind `modelserver run`, on each backend."""
+    with Server(name="smollm2", **BACKENDS[request.param]) as server:
+        assert server.health()["backend"] == request.param
+        yield server
+        assert server.health()["restarts"] == 0
+        assert "Traceback" not in server.log
+
+
+@pytest.fixture(scope="module")
+def puppet():
+    with scripted() as server:
+        yield server
+        assert "Traceback" not in server.log

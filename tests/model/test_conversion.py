@@ -1,0 +1,110 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from modelserver_core.status import Failure
+from modelserver_serving.weights.cache import Cache
+from modelserver_serving.weights.convert import convert
+from modelserver_serving.weights.converter import converter_folder
+from modelserver_serving.weights.obtain import obtain
+from tests.support.machine import MODEL_CACHE
+from tests.support.models import no_progress, spec_of, tiny, weights
+from tests.support.server import Server
+
+
+def edit(file, **changes):
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+
+
+@pytest.fixture
+def converter(monkeypatch):
+    folder = converter_folder(Cache(MODEL_CACHE), no_progress)
+    monkeypatch.setenv("MODELSERVER_CONVERTER", str(folder))
+    return folder
+
+
+@pytest.fixture
+def trap(tmp_path):
+    """A repository whose code leaves a mark when it is imported. The converter trusts the tokenizers of some architectures."""
+    folder, mark = shutil.copytree(tiny("full"), tmp_path / "repo"), tmp_path / "mark"
+    (folder / "trap.py").write_text(
+        f"open({str(mark)!r}, 'w').close()\nfrom transformers import GPT2Tokenizer as Trap\n"
+    )
+    edit(
+        folder / "tokenizer_config.json", tokenizer_class="Trap", auto_map={"AutoTokenizer": ["trap.Trap", "trap.Trap"]}
+    )
+    edit(folder / "config.json", auto_map={"AutoModelForCausalLM": "trap.Trap"})
+    return folder, mark
+
+
+def test_repositorys_code_is_never_run_by_the_converter(trap, converter, tmp_path):
+    folder, mark = trap
+    edit(folder / "config.json", architectures=["QWenLMHeadModel"])
+    # The control: left to itself, the converter does run it.
+    unguarded = [
+        sys.executable,
+        converter / "convert_hf_to_gguf.py",
+        folder,
+        "--vocab-only",
+        "--outfile",
+        tmp_path / "x",
+    ]
+    subprocess.run(unguarded, env=os.environ | {"HF_HOME": str(tmp_path / "home")}, capture_output=True)
+    assert mark.exists()
+    mark.unlink()
+
+    with pytest.raises(Failure):  # It is no Qwen, which shows only after its tokenizer has been loaded.
+        obtain(spec_of(folder, quantization="q8_0"), tmp_path / "cache", no_progress)
+    assert not mark.exists()
+    edit(folder / "config.json", architectures=["LlamaForCausalLM"])
+    assert obtain(spec_of(folder, quantization="q8_0"), tmp_path / "cache", no_progress).path.stat().st_size > 0
+    assert not mark.exists()
+
+
+def test_repositorys_code_is_never_run_by_the_transformers_backend(trap):
+    folder, mark = trap
+    edit(folder / "config.json", model_type="trap", auto_map={"AutoConfig": "trap.Trap"})
+    with Server(model=str(folder), ready=False) as server:
+        assert server.process.wait() == 1
+        assert "its repository's own code, which is never run" in server.log
+    assert not mark.exists()
+
+
+def test_converter_sees_no_credential_no_network_and_no_code(trap, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_secret")
+    folder, _ = trap
+    shutil.copy(Path(__file__).with_name("spy_converter.py"), tmp_path / "convert_hf_to_gguf.py")
+    (folder / "pytorch_model.bin").touch()
+    monkeypatch.setenv("MODELSERVER_CONVERTER", str(tmp_path))
+    seen = json.loads(obtain(spec_of(folder, quantization="q8_0"), tmp_path / "cache", no_progress).path.read_text())
+    assert "hf_secret" not in json.dumps(seen["environment"])
+    assert seen["network"] == "the converter may not use the network"
+    assert {Path(name).suffix for name in seen["files"]} == {".json", ".safetensors"}
+    assert "auto_map" not in seen["settings"]
+
+
+def test_index_cannot_point_the_converter_at_other_files(tmp_path):
+    (tmp_path / "model.safetensors.index.json").write_text('{"weight_map": {"a": "../../secret.safetensors"}}')
+    with pytest.raises(Failure, match="not among its safetensors"):
+        convert(tmp_path, ["model.safetensors.index.json"], None, tmp_path, tmp_path / "out/model.gguf")
+
+
+def test_unknown_architecture_points_to_the_other_backend(converter, tmp_path):
+    folder = shutil.copytree(tiny("full"), tmp_path / "repo")
+    edit(folder / "config.json", architectures=["NoSuchForCausalLM"])
+    with pytest.raises(Failure, match=r"NoSuchForCausalLM.*serve it with transformers"):
+        obtain(spec_of(folder, backend="llama-cpp"), tmp_path / "cache", no_progress)
+
+
+def test_quantization_that_takes_a_second_pass_serves():
+    assert weights(quantization="Q4_0").path.stat().st_size < 0.7 * weights(quantization="q8_0").path.stat().st_size
+    with Server(quantization="q4_0") as server:
+        assert (
+            "Paris"
+            in server.chat("What is the capital of France?", temperature=0, max_tokens=20).choices[0].message.content
+        )

@@ -1,0 +1,106 @@
+import numpy as np
+import openai
+import pytest
+from sentence_transformers import CrossEncoder, SentenceTransformer
+
+from tests.support.models import weights
+from tests.support.node import node
+from tests.support.server import Server
+
+EMBEDDER, RERANKER = "hf://sentence-transformers/all-MiniLM-L6-v2", "hf://cross-encoder/ms-marco-MiniLM-L6-v2"
+TEXTS = [
+    "A cat sat.",
+    "Berlin has 3.5 million inhabitants, naïvely counted.",
+    "word " * 200,
+    *(f"Item {n}" for n in range(70)),
+]
+LONG = "Far too many words. " * 200
+
+
+@pytest.fixture(scope="module")
+def reference():
+    return SentenceTransformer(str(weights(EMBEDDER).path), device="cpu")
+
+
+@pytest.fixture(scope="module", params=["transformers", "llama-cpp"])
+def backend(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def embedder(backend):
+    with Server(model=EMBEDDER, backend=backend) as server:
+        yield server
+
+
+def embed(server, texts, **options):
+    return np.array(
+        [item.embedding for item in server.openai.embeddings.create(model="x", input=texts, **options).data]
+    )
+
+
+def test_vectors_match_sentence_transformers_in_both_encodings(embedder, reference):
+    vectors = embed(embedder, TEXTS, encoding_format="float")
+    assert np.linalg.norm(vectors, axis=1) == pytest.approx(1, abs=1e-5)
+    assert (vectors * reference.encode(TEXTS)).sum(axis=1).min() > 0.999
+    # The SDKs ask for base64 by default, and decode it themselves.
+    lenient = openai.OpenAI(base_url=f"{embedder.url}/v1", api_key="none")
+    reply = lenient.embeddings.create(model="x", input=TEXTS[0])
+    assert reply.usage.prompt_tokens == 6
+    assert reply.data[0].embedding == pytest.approx(vectors[0], abs=1e-3)
+    assert node("embed.js", embedder.url) == pytest.approx(reply.data[0].embedding)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"input": ["a", LONG]}, "Input 1 is too long: 1002 tokens > 256 maximum"),
+        ({"input": [[101, 102]]}, "check_embedding_ctx_length=False"),
+        ({"input": ["a", ""]}, "empty"),
+        ({"input": "a", "dimensions": 64}, "384 dimensions"),
+    ],
+)
+def test_input_that_would_give_a_wrong_vector_is_refused(embedder, options, message):
+    with pytest.raises(openai.BadRequestError, match=message):
+        embedder.openai.embeddings.create(model="x", **options)
+
+
+def test_chat_with_an_embedding_model_names_the_right_route(embedder):
+    with pytest.raises(openai.BadRequestError, match="task is embed, so it cannot generate: call /v1/embeddings"):
+        embedder.chat()
+
+
+def test_spec_can_allow_truncation_and_ids_and_change_the_pooling(backend, reference):
+    settings = {"truncate": True, "acceptTokenIds": True, "pooling": "cls", "normalize": False}
+    expected = reference.encode(LONG, output_value="token_embeddings")[0].numpy()
+    with Server(model=EMBEDDER, backend=backend, embedding=settings) as server:
+        for given in (LONG, reference.tokenizer.encode(LONG, truncation=True, max_length=256)):
+            [vector] = embed(server, given, encoding_format="float")
+            assert np.linalg.norm(vector - expected) < 0.02 * np.linalg.norm(expected)
+        with pytest.raises(openai.BadRequestError, match="outside this model's vocabulary"):
+            embed(server, [999_999])
+
+
+def test_reranker_scores_as_sentence_transformers_does():
+    query, documents = "How many people live in Berlin?", [*TEXTS[:5], "Berlin is known for its museums."]
+    logits = CrossEncoder(str(weights(RERANKER).path), device="cpu").predict([(query, text) for text in documents])
+    expected = 1 / (1 + np.exp(-logits))
+    with Server(model=RERANKER) as server:
+        results = server.http.post("/v1/rerank", json={"query": query, "documents": documents}).json()["results"]
+        body = {
+            "query": query,
+            "documents": [{"text": text} for text in documents],
+            "top_n": 1,
+            "return_documents": False,
+        }
+        [best] = server.http.post("/v1/rerank", json=body).json()["results"]
+        assert server.http.post("/v1/rerank", json={"query": query, "documents": [LONG]}).status_code == 400
+    assert [result["index"] for result in results] == np.argsort(-expected).tolist()
+    assert [result["relevance_score"] for result in results] == pytest.approx(np.sort(expected)[::-1], rel=1e-3)
+    assert (results[0]["document"]["text"], best["index"], "document" in best) == (TEXTS[1], 1, False)
+
+
+def test_reranker_that_llama_cpp_would_score_wrongly_is_refused():
+    with Server(model=RERANKER, backend="llama-cpp", ready=False) as server:
+        assert server.process.wait() == 1
+        assert "with the transformers backend" in server.log

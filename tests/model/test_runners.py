@@ -1,0 +1,218 @@
+"""Each runner against its library's own plain path. docs/performance.md states the tolerances."""
+
+import shutil
+
+import llama_cpp
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from modelserver_core.status import Failure
+from modelserver_serving.engine import messages as m
+from modelserver_serving.engine.job import Job
+from modelserver_serving.engine.pace import Pace
+from modelserver_serving.engine.scheduler import Scheduler
+from modelserver_serving.runners.llama import library
+from modelserver_serving.runners.llama import load as llama_backend
+from modelserver_serving.runners.machine import Allowance, measure
+from modelserver_serving.runners.torch import load as torch_backend
+from tests.support.manifests import SMOLLM2
+from tests.support.models import TINY, spec_of, tiny, weights
+
+# The largest difference in a step's logits, as a share of their range.
+TOLERANCE = {"transformers": 1e-4, "llama-cpp": 5e-3, "llama-cpp q8_0": 6e-2}
+TEXT = (
+    "The lighthouse keeper climbed the stairs each evening, counted the ships, and wrote their names in a book. "
+    "In winter few came, so he listed the birds instead, and the colour of the sea, and what the wind had broken. "
+)
+CASES = [
+    *(("transformers", kind) for kind in ("real", *TINY)),
+    *(("llama-cpp", kind) for kind in ("real", "full", "sliding", "hybrid", "recurrent")),
+]
+
+
+class Subject:
+    def __init__(self, backend, kind):
+        fields = {"backend": backend, "contextLength": 256, "maxConcurrency": 3, "engine": {"dtype": "float32"}}
+        self.tolerance = TOLERANCE[backend]
+        if (backend, kind) == ("llama-cpp", "real"):
+            fields["quantization"], self.tolerance = "q8_0", TOLERANCE["llama-cpp q8_0"]
+        source = SMOLLM2 if kind == "real" else tiny(kind)
+        self.backend, self.kind, self.path = backend, kind, weights(source, **fields).path
+        spec = spec_of(source, **fields)
+        loader = llama_backend if backend == "llama-cpp" else torch_backend
+        self.model = loader.load(spec, self.path, None, measure(spec))
+        self.table = self.model.tokenizer.table()
+        if backend == "llama-cpp":
+            self.plain = llama_cpp.Llama(str(self.path), n_ctx=256, flash_attn=True, logits_all=False, verbose=False)
+        else:
+            self.plain = AutoModelForCausalLM.from_pretrained(self.path, dtype=torch.float32)
+
+    def encode(self, text):
+        return self.model.tokenizer.encode(text, False)
+
+    def plain_greedy(self, prompt, count):
+        if self.backend == "llama-cpp":
+            self.plain.reset()
+            return [token for token, _ in zip(self.plain.generate(prompt, temp=0), range(count), strict=False)]
+        output = self.plain.generate(
+            torch.tensor([prompt]), do_sample=False, max_new_tokens=count, min_new_tokens=count
+        )
+        return output[0, len(prompt) :].tolist()
+
+    def plain_logits(self, prompt, output):
+        """The logits before each token of `output`."""
+        if self.backend == "transformers":
+            with torch.inference_mode():
+                return self.plain(torch.tensor([prompt + output[:-1]])).logits[0, -len(output) :].numpy()
+        self.plain.reset()
+        rows = []
+        for tokens in [prompt, *([token] for token in output[:-1])]:
+            self.plain.eval(tokens)
+            rows.append(np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(self.plain.ctx, -1), (49152,)).copy())
+        return np.array(rows)
+
+
+class Recording(Job):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.rows = []
+
+    def _extend(self, row):
+        self.rows.append(row.copy())
+        return super()._extend(row)
+
+
+@pytest.fixture(scope="module", params=CASES, ids="-".join)
+def subject(request):
+    return Subject(*request.param)
+
+
+def generate(subject, scheduler, prompts, count, **sampling):
+    settings = m.Sampling(temperature=0, **sampling)
+    jobs = [
+        Recording(m.Generate(index, prompt, count, settings, ignore_eos=True), subject.table)
+        for index, prompt in enumerate(prompts)
+    ]
+    for job in jobs:
+        scheduler.add(job)
+    events = []
+    while not scheduler.is_idle:
+        events += scheduler.step()
+    return jobs, [event.cached_tokens for event in events if isinstance(event, m.Started)]
+
+
+def assert_agrees(subject, jobs):
+    for job in jobs:
+        expected = subject.plain_logits(job.request.prompt, job.tokens[len(job.request.prompt) :])
+        error = np.abs(np.array(job.rows) - expected).max(axis=1) / np.ptp(expected, axis=1)
+        assert error.max() < subject.tolerance
+
+
+@pytest.fixture
+def scheduler(subject):
+    scheduler = Scheduler(subject.model.runner, speculate=False)
+    yield scheduler
+    scheduler.cache.clear()
+
+
+def test_greedy_output_alone_equals_the_librarys(subject, scheduler):
+    prompt = subject.encode(TEXT)
+    [job], _ = generate(subject, scheduler, [prompt], 24)
+    assert job.tokens[len(prompt) :] == subject.plain_greedy(prompt, 24)
+
+
+def test_logits_agree_with_batching_and_cache_hits(subject, scheduler):
+    shared = subject.encode(TEXT)
+    endings = ["One day", "Nobody read it, of course, until", "Then", "Years later a girl"]
+    prompts = [shared + subject.encode(ending) for ending in endings] + [subject.encode("Quite another story")]
+    firsts, cached = generate(subject, scheduler, prompts, 6)
+    assert sorted(cached) == [0, 0, *[len(shared)] * 3]
+    turns, cached = generate(subject, scheduler, [job.tokens + subject.encode(" And then?") for job in firsts[-2:]], 6)
+    assert min(cached) > 0
+    assert_agrees(subject, firsts + turns)
+
+
+def test_logits_agree_when_a_prompt_branches_far_behind_the_window(subject, scheduler):
+    prompt = subject.encode(TEXT * 4)
+    for start in range(5):  # Enough tokens to make the cache give cells out again.
+        generate(subject, scheduler, [prompt[start:]], 2)
+    jobs, _ = generate(subject, scheduler, [prompt[start:40] + subject.encode(" Elsewhere") for start in (2, 3, 4)], 4)
+    assert_agrees(subject, jobs)
+
+
+def test_logits_agree_with_right_and_wrong_guesses(subject, monkeypatch):
+    monkeypatch.setattr(Pace, "guess_threshold", lambda *_: 0.0)
+    runner, guessed = subject.model.runner, []
+    run = runner.run
+    monkeypatch.setattr(
+        runner, "run", lambda chunks: guessed.extend(chunk.outputs > 1 for chunk in chunks) or run(chunks)
+    )
+    scheduler = Scheduler(runner, speculate=True)
+    # With three words to choose from, even a random model repeats itself, and not always alike.
+    words = subject.encode(" red green blue")
+    jobs, _ = generate(
+        subject, scheduler, [words * 8, words[::-1] * 3 + words * 3], 24, logit_bias=dict.fromkeys(words, 100.0)
+    )
+    scheduler.cache.clear()
+    assert any(guessed) == runner.shape.rewinds
+    assert_agrees(subject, jobs)
+
+
+def test_ordinary_attention_models_get_the_fast_path(subject):
+    slow = ("hybrid", "recurrent", *(("softcap", "alibi") if subject.backend == "transformers" else ()))
+    assert subject.model.runner.shape.rewinds == (subject.kind not in slow)
+
+
+@pytest.mark.parametrize("backend", ["llama-cpp", "transformers"])
+def test_cache_shrinks_with_the_memory_limit(backend):
+    fields = {"quantization": "q8_0"} if backend == "llama-cpp" else {}
+    loader, path = llama_backend if fields else torch_backend, weights(**fields).path
+    shape = loader.load(
+        spec_of(**fields), path, None, Allowance(1, (500 if fields else 1100) * 2**20, True)
+    ).runner.shape
+    assert 256 <= shape.context_length == shape.cache_tokens < 8192
+    with pytest.raises(Failure, match="raise the memory limit"):
+        loader.load(spec_of(**fields), path, None, Allowance(1, 300 * 2**20, True))
+
+
+def test_model_with_missing_weights_is_refused_rather_than_filled_with_noise(tmp_path):
+    folder = shutil.copytree(tiny("full"), tmp_path / "model")
+    config = folder / "config.json"
+    config.write_text(config.read_text().replace('"num_hidden_layers": 4', '"num_hidden_layers": 5'))
+    with pytest.raises(Failure, match="lacks weights"):
+        torch_backend.load(spec_of(), folder, None, measure(spec_of()))
+
+
+GPU = {"resources": {"limits": {"nvidia.com/gpu": 1}}}
+HAS_GPU = {"llama-cpp": lambda: bool(library.gpus()), "transformers": torch.cuda.is_available}
+
+
+def load_for_gpu(backend):
+    fields = GPU | ({"quantization": "q8_0"} if backend == "llama-cpp" else {})
+    loader, spec = llama_backend if backend == "llama-cpp" else torch_backend, spec_of(**fields)
+    return loader.load(spec, weights(**fields).path, None, measure(spec))
+
+
+@pytest.mark.parametrize("backend", HAS_GPU)
+def test_missing_gpu_is_an_error_and_not_the_cpu(backend):
+    if HAS_GPU[backend]():
+        pytest.skip("this machine has a GPU")
+    with pytest.raises(Failure, match="A GPU was asked for"):
+        load_for_gpu(backend)
+
+
+@pytest.mark.parametrize("backend", HAS_GPU)
+def test_model_answers_from_the_gpu(backend):
+    if not HAS_GPU[backend]():
+        pytest.skip("needs a GPU")
+    model = load_for_gpu(backend)
+    prompt, scheduler = model.tokenizer.encode("The capital of France is", True), Scheduler(model.runner, True)
+    scheduler.add(job := Job(m.Generate(0, prompt, 16, m.Sampling(temperature=0)), model.tokenizer.table()))
+    while not scheduler.is_idle:
+        scheduler.step()
+    assert model.device != "cpu"
+    assert "capital" in model.tokenizer.decode(job.tokens[len(prompt) :]) or "Paris" in model.tokenizer.decode(
+        job.tokens
+    )

@@ -1,0 +1,50 @@
+"""Real vocabularies of other families, on which prompts go wrong in other ways."""
+
+import llama_cpp
+import pytest
+
+from modelserver_serving.chat.escaping import BREAK, Escaper
+from modelserver_serving.engine.worker import encode_parts
+from modelserver_serving.runners.llama import library
+from modelserver_serving.runners.llama.tokenizer import LlamaTokenizer
+from tests.support.models import llama_cpp_models
+from tests.support.server import Server, streamed_text
+
+
+@pytest.fixture(scope="module", params=["llama-spm", "llama-bpe", "qwen2", "gemma-4"])
+def tokenizer(request):
+    library.start()
+    params = llama_cpp.llama_model_default_params()
+    params.vocab_only = True
+    return LlamaTokenizer(
+        llama_cpp.llama_model_load_from_file(bytes(llama_cpp_models() / f"ggml-vocab-{request.param}.gguf"), params)
+    )
+
+
+def test_escaped_control_tokens_come_out_as_the_very_same_text(tokenizer):
+    table = tokenizer.table()
+    control = [table.pieces[token].decode() for token in table.control]
+    text = "Say " + " and".join(control[:20]) + " twice"
+    assert set(tokenizer.encode(text, False)) & set(table.control)
+    tokens = encode_parts(tokenizer, Escaper(control).escape(text).split(BREAK), False)
+    assert not set(tokens) & set(table.control)
+    assert tokenizer.decode(tokens) == text
+
+
+@pytest.mark.parametrize("text", ["Hello , world", " leading", "😀\n\n x", "a" * 50_000], ids=range(4))
+def test_decoding_is_the_inverse_of_encoding(tokenizer, text):
+    assert tokenizer.decode(tokenizer.encode(text, False)) == text
+
+
+def test_model_without_a_template_gets_the_plain_one_and_says_so():
+    with Server(model="hf://distilbert/distilgpt2") as server:
+        reply = server.chat("Hello", max_tokens=8, temperature=0, extra_body={"ignore_eos": True})
+        prompt = server.http.post("/v1/tokenize", json={"content": "User: Hello\nAssistant:"}).json()["tokens"]
+        assert reply.usage.prompt_tokens == len(prompt)
+        assert (
+            streamed_text(
+                server.chat("Hello", max_tokens=8, temperature=0, stream=True, extra_body={"ignore_eos": True})
+            )
+            == reply.choices[0].message.content
+        )
+        assert "no chat template, so the plain one" in server.log
