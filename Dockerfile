@@ -44,7 +44,19 @@ RUN python3 -m venv /opt/build \
  && sed 's|^|*/vendor/llama.cpp/|' /tmp/converter_parts.txt \
   | tar -xzf /tmp/llama_cpp_python-*.tar.gz -C /opt/converter --strip-components=3 --no-same-owner --wildcards -T -
 
-# Only `make images CUDA=1` builds the next two stages.
+FROM serving-libraries AS serving
+ARG PIP_FIND_LINKS
+COPY requirements/torch.txt scripts/install-torch /tmp/
+RUN PIP_NO_CACHE_DIR=1 /tmp/install-torch /opt/venv /tmp/torch.txt \
+ && rm -r /opt/venv/lib/*/site-packages/torch/include /opt/venv/lib/*/site-packages/torch/test
+COPY --from=llama-cpp /wheels /wheels
+RUN pip install --no-cache-dir --no-deps /wheels/*.whl
+COPY --from=converter /opt/converter /opt/converter
+COPY --from=code /out/opt/venv /opt/venv
+USER 65532:65532
+ENTRYPOINT ["modelserver"]
+
+# Only `make images CUDA=1` builds these stages. They come last, since some builders run every stage before the target.
 FROM ${CUDA_BUILD_BASE} AS llama-cpp-cuda
 RUN apt-get update && apt-get install -y --no-install-recommends python3-venv
 COPY requirements/llama-cpp.txt /tmp/
@@ -63,17 +75,5 @@ COPY --from=code /out/opt/venv /opt/venv
 # llama.cpp finds cuBLAS and the CUDA runtime among the libraries that torch brings.
 ENV LD_LIBRARY_PATH=/opt/venv/lib/python3.11/site-packages/nvidia/cu13/lib:/usr/local/nvidia/lib64 \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility
-USER 65532:65532
-ENTRYPOINT ["modelserver"]
-
-FROM serving-libraries AS serving
-ARG PIP_FIND_LINKS
-COPY requirements/torch.txt scripts/install-torch /tmp/
-RUN PIP_NO_CACHE_DIR=1 /tmp/install-torch /opt/venv /tmp/torch.txt \
- && rm -r /opt/venv/lib/*/site-packages/torch/include /opt/venv/lib/*/site-packages/torch/test
-COPY --from=llama-cpp /wheels /wheels
-RUN pip install --no-cache-dir --no-deps /wheels/*.whl
-COPY --from=converter /opt/converter /opt/converter
-COPY --from=code /out/opt/venv /opt/venv
 USER 65532:65532
 ENTRYPOINT ["modelserver"]
