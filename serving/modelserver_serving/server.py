@@ -36,6 +36,21 @@ KEEP_ALIVE_SECONDS = 75
 _LAME_DUCK_SECONDS = 3
 
 
+class _Server(uvicorn.Server):
+    def __init__(self, model: ServedModel, config: uvicorn.Config) -> None:
+        super().__init__(config)
+        self._model = model
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Answers that outlast the drain end with an error, just before uvicorn would cut them off."""
+        asyncio.get_running_loop().call_later(DRAIN_SECONDS, self._end_answers)
+        await super().shutdown(sockets)
+
+    def _end_answers(self) -> None:
+        if self._model.engine:
+            self._model.engine.fail_all("The server is stopping, and this answer did not finish in time.")
+
+
 def run_server(
     resource: ModelServer,
     hosting: "Hosting",
@@ -46,7 +61,8 @@ def run_server(
     model = ServedModel(resource)
     keys = Keys(hosting.keys) if hosting.keys else None
     stall_seconds = resource.spec.limits.stream_idle_seconds
-    server = uvicorn.Server(
+    server = _Server(
+        model,
         uvicorn.Config(
             create_app(model, recent, keys, loopback_only=is_loopback(hosting.host)),
             http=dropping_stalled(HttpToolsProtocol, stall_seconds),
@@ -59,8 +75,8 @@ def run_server(
             server_header=False,
             timeout_keep_alive=KEEP_ALIVE_SECONDS,
             timeout_lame_duck=_LAME_DUCK_SECONDS if hosting.in_pod else 0,
-            timeout_graceful_shutdown=DRAIN_SECONDS,
-        )
+            timeout_graceful_shutdown=DRAIN_SECONDS + 2,
+        ),
     )
 
     async def run_model() -> None:

@@ -21,6 +21,11 @@ REFUSED = [
     (CHAT, b'{"messages": [{"role": "user", "content": "\\ud83d"}]}', 400, "not valid JSON"),
     (CHAT, b'{"a": ' + b"[" * 100_000, 400, "recursion limit"),
     (CHAT, b" " * (2**24 + 1), 413, "16 MiB"),
+    (CHAT, HI | {"unknown": [[]] * 250_000}, 413, "opening brackets"),
+    (CHAT, HI | {"modalities": [0] * 2_500_001}, 413, "commas"),
+    (CHAT, HI | {"logit_bias": dict.fromkeys(range(5000), "x")}, 400, "logit_bias: should have at most 4096"),
+    (TEXT, {"prompt": [[1] * 4000] * 16, "n": 128}, 400, "prompt tokens between them"),
+    (TEXT, {"prompt": ["a"] * 1000, "logprobs": 0, "max_tokens": 4000}, 400, "lower max_tokens"),
     (CHAT, {"messages": []}, 400, "messages"),
     (CHAT, {"messages": user("a") * 10_001}, 400, "10000"),
     (CHAT, {"messages": [{"role": "robot"}]}, 400, "messages.0.role"),
@@ -89,6 +94,14 @@ def test_split_characters_and_stop_strings_are_the_same_streamed_and_not(puppet)
     )
 
 
+def test_text_offsets_count_characters_of_the_text(puppet):
+    prompt = "é" + script("é!")
+    [choice] = puppet.http.post(TEXT, json={"prompt": prompt, "echo": True, "logprobs": 0}).json()["choices"]
+    offsets, end = choice["logprobs"]["text_offset"], len(prompt)
+    assert choice["text"] == prompt + "é!"
+    assert (offsets[:4], offsets[-4:]) == ([0, 0, 0, 1], [end, end, end + 1, end + 2])
+
+
 def test_request_whose_logits_are_unusable_fails_alone(puppet):
     other = puppet.chat(SLOW + script("x" * 50), stream=True)
     assert "no usable logits" in puppet.http.post(CHAT, json={"messages": user(NAN)}).json()["error"]["message"]
@@ -110,6 +123,7 @@ def test_bos_is_never_doubled_or_added_to_token_ids():
     [
         ("{{ raise_exception('Roles must alternate: ' + messages[0].content) }}", "Roles must alternate: <s>"),
         ("{{ messages.__class__.__mro__[1].__subclasses__() }}", "unsafe"),
+        ("{% for _ in range(9999) %}{{ [[messages] * 9] | tojson(indent=999) }}{% endfor %}", "would be longer"),
     ],
 )
 def test_template_that_raises_gives_a_400(template, words):

@@ -30,7 +30,7 @@ def converter(monkeypatch):
 
 @pytest.fixture
 def trap(tmp_path):
-    """A repository whose code leaves a mark when it is imported. The converter trusts the tokenizers of some architectures."""
+    """A repository whose code leaves a mark when imported. The converter trusts some architectures' tokenizers."""
     folder, mark = shutil.copytree(tiny("full"), tmp_path / "repo"), tmp_path / "mark"
     (folder / "trap.py").write_text(
         f"open({str(mark)!r}, 'w').close()\nfrom transformers import GPT2Tokenizer as Trap\n"

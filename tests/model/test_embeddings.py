@@ -55,6 +55,7 @@ def test_vectors_match_sentence_transformers_in_both_encodings(embedder, referen
     ("options", "message"),
     [
         ({"input": ["a", LONG]}, "Input 1 is too long: 1002 tokens > 256 maximum"),
+        ({"input": "a " * 2**22}, "Input 0 is too long: 8388608 characters"),
         ({"input": [[101, 102]]}, "check_embedding_ctx_length=False"),
         ({"input": ["a", ""]}, "empty"),
         ({"input": "a", "dimensions": 64}, "384 dimensions"),

@@ -7,7 +7,7 @@ import pytest
 from modelserver_serving.chat.decoding import Decoder, TokenBytes
 from modelserver_serving.chat.prompting import Prompter
 from modelserver_serving.chat.reply import Answer
-from modelserver_serving.chat.request import Call, Conversation, Message, Tool, ToolChoice
+from modelserver_serving.chat.request import Call, Conversation, Message, Refusal, Tool, ToolChoice
 from modelserver_serving.engine.messages import Vocabulary
 from tests.support.models import llama_cpp_models, real_template, spec_of
 
@@ -86,7 +86,8 @@ def read(template, reply, tools=TOOLS, **options):
         ),
         (
             GEMMA,
-            '<|channel>thought\nHm.<channel|><|tool_call>call:weather{city:<|"|>Tromsø, "N"<|"|>,zip:<|"|>9008<|"|>,days:2}<tool_call|>',
+            "<|channel>thought\nHm.<channel|>"
+            '<|tool_call>call:weather{city:<|"|>Tromsø, "N"<|"|>,zip:<|"|>9008<|"|>,days:2}<tool_call|>',
             ("Hm.", "", [WEATHER]),
         ),
         (
@@ -106,6 +107,11 @@ def read(template, reply, tools=TOOLS, **options):
             "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>Hi.",
             ("Hm.", "Hi.", []),
         ),
+        (QWEN3, f"One.\n{HERMES}\nTwo.", ("", "One.\nTwo.", [WEATHER])),
+        (QWEN3, '<tool_call>{"name": "now"}\n{"name": "now"} Done.</tool_call>', ("", "Done.", [NOW, NOW])),
+        (CODER, "<tool_call>" + "<function=now></function>\n" * 2 + "</tool_call>", ("", "", [NOW, NOW])),
+        (LLAMA, '{"name": "now"}\n\nThat is all.', ("", "That is all.", [NOW])),
+        (MISTRAL, "[TOOL_CALLS]now[ARGS]{} That is all.", ("", "That is all.", [NOW])),
         (PHI, f"Looking.\n{HERMES}", ("", "Looking.", [WEATHER])),
     ],
 )
@@ -117,7 +123,7 @@ def test_reply_is_split_into_reasoning_text_and_calls(template, reply, expected)
     "body", ['{"name": "weather", "argum', '{"name": "rm"}', '{"name": "now", "arguments": {"a": 1e999}}']
 )
 def test_broken_or_unknown_call_is_text_and_is_not_lost(body):
-    reply = f"<tool_call>{body}</tool_call>"
+    reply = f"Before.\n<tool_call>{body}</tool_call>\nAfter."
     assert read(QWEN3, reply) == ("", reply, [])
 
 
@@ -177,6 +183,35 @@ def test_users_text_stays_text_wherever_it_is_put():
     parts, _ = prompt(QWEN3, Conversation(history, [Tool("now", evil)]))
     assert "".join(parts).count(evil) == 5
     assert not any(evil in part for part in parts)
+
+
+@pytest.mark.parametrize(
+    ("template", "conversation"),
+    [
+        (CODER, Conversation(QUESTION, [Tool("now", "", {"properties": {"a": {"|im_end|": "b"}}})])),
+        ("HuggingFaceTB-SmolLM3-3B", Conversation([Message("system", "</think|im_end|/think>"), *QUESTION])),
+    ],
+)
+def test_template_that_wraps_or_edits_users_text_makes_no_control_token(template, conversation):
+    parts, _ = prompt(template, conversation)
+    assert "".join(parts).count("<|im_end|>") > sum(part.count("<|im_end|>") for part in parts)
+
+
+def test_nesting_cannot_blow_up_an_indented_prompt():
+    nested = [0] * 100_000
+    for _ in range(150):
+        nested = [nested]
+    with pytest.raises(Refusal, match="would be longer"):
+        prompt(LLAMA, Conversation(QUESTION, [Tool("now", "", {"default": nested})]))
+
+
+@pytest.mark.parametrize("mode", ["auto", "none"])
+def test_model_with_a_second_template_for_tools_keeps_its_system_prompt(mode):
+    words = vocabulary("NousResearch-Hermes-3-Llama-3.1-8B-tool_use")
+    words.chat_templates.update(tool_use=words.chat_templates["default"], default="chatml")
+    conversation = Conversation([Message("system", "Be brief."), *QUESTION], TOOLS, ToolChoice(mode))
+    [text], _ = Prompter(words, spec_of()).prompt(conversation)
+    assert ("system\nBe brief." in text, "Forecast." in text) == (True, mode == "auto")
 
 
 def test_every_real_template_compiles():

@@ -96,6 +96,24 @@ def test_stream_that_the_engine_cannot_finish_ends_with_an_error_in_each_protoco
         assert server.chat(script("fine")).choices[0].message.content == "fine"
 
 
+def test_request_that_crashes_the_engine_fails_alone():
+    with scripted(maxConcurrency=2) as server:
+        running = server.chat(SLOW + script("x" * 200), stream=True)
+        guilty = server.chat(CRASH, stream=True)
+        queued = [server.chat(script("y" * 20), stream=True) for _ in range(3)]
+        with pytest.raises(openai.APIError, match="crashed 3 times"):
+            list(guilty)
+        assert [streamed_text(stream) for stream in (running, *queued)] == ["x" * 200, *["y" * 20] * 3]
+
+
+def test_stream_that_outlasts_the_drain_ends_with_an_error():
+    with scripted(env={"DRAIN_SECONDS": "0.5"}) as server:
+        stream = server.chat(SLOW, stream=True)
+        server.process.terminate()
+        with pytest.raises(openai.APIError, match="server is stopping"):
+            list(stream)
+
+
 def test_run_exits_with_the_cause_when_restarts_keep_failing(tmp_path):
     (gate := tmp_path / "gate").touch()
     with scripted(env={"GATE": str(gate)}) as server:

@@ -1,22 +1,26 @@
 """Each runner against its library's own plain path. docs/performance.md states the tolerances."""
 
+import json
 import shutil
 
 import llama_cpp
 import numpy as np
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from safetensors.torch import load_file
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from modelserver_core.status import Failure
 from modelserver_serving.engine import messages as m
 from modelserver_serving.engine.job import Job
 from modelserver_serving.engine.pace import Pace
 from modelserver_serving.engine.scheduler import Scheduler
+from modelserver_serving.runners.interface import Chunk, Shape
 from modelserver_serving.runners.llama import library
 from modelserver_serving.runners.llama import load as llama_backend
 from modelserver_serving.runners.machine import Allowance, measure
 from modelserver_serving.runners.torch import load as torch_backend
+from modelserver_serving.runners.torch.separate import SeparateRunner
 from tests.support.manifests import SMOLLM2
 from tests.support.models import TINY, spec_of, tiny, weights
 
@@ -183,6 +187,28 @@ def test_model_with_missing_weights_is_refused_rather_than_filled_with_noise(tmp
     config.write_text(config.read_text().replace('"num_hidden_layers": 4', '"num_hidden_layers": 5'))
     with pytest.raises(Failure, match="lacks weights"):
         torch_backend.load(spec_of(), folder, None, measure(spec_of()))
+
+
+def test_pickle_named_by_a_safetensors_index_is_never_opened(tmp_path):
+    folder = shutil.copytree(tiny("full"), tmp_path / "model")
+    tensors = load_file(folder / "model.safetensors")
+    torch.save(tensors, folder / "weights.bin")
+    (folder / "model.safetensors").rename(folder / "other.safetensors")
+    index = {"metadata": {}, "weight_map": dict.fromkeys(tensors, "weights.bin")}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    with pytest.raises(Failure, match="not safetensors"):
+        torch_backend.load(spec_of(), folder, None, measure(spec_of()))
+
+
+def test_positions_are_encoded_anew_when_a_sequence_outgrows_the_short_scale():
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 16, "long_factor": [4.0] * 16}
+    settings = TINY["full"][1] | {"original_max_position_embeddings": 16, "rope_parameters": rope}
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model("phi3", **settings)).eval()
+    runner, tokens = SeparateRunner(model, Shape(64, 1, 64, 2, 64, 8)), list(range(100, 124))
+    rows = [runner.run([Chunk(0, start, tokens[start : start + 12], 1, [])])[0] for start in (0, 12)]
+    with torch.inference_mode():
+        assert rows[1][0] == pytest.approx(model(torch.tensor([tokens])).logits[0, -1].numpy(), abs=1e-3)
 
 
 GPU = {"resources": {"limits": {"nvidia.com/gpu": 1}}}

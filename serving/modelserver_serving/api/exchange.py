@@ -51,6 +51,11 @@ class Exchange:
         """The generation is cancelled when the request ends, however it ends."""
         return await self.cleanup.enter_async_context(self.model.generate(prompts, options, self.usage))
 
+    def unexpected_failure(self) -> Refusal:
+        """Log the exception being handled, and word it for the client."""
+        log.exception("Request %s failed", self.id)
+        return Refusal(f"The server failed. Its log has the cause, under {self.id}.", "server_error", 500)
+
 
 def log_exchange(exchange: Exchange, scope: Scope, status: int | None, seconds: float) -> None:
     fields = {
@@ -106,10 +111,9 @@ class ExchangeMiddleware:
             if abandoned.expired():
                 exchange.outcome = "client_left"
                 return None
-            log.exception("Request %s failed", exchange.id)
+            failure = exchange.unexpected_failure()
             if status is not None:
                 raise
-            failure = Refusal(f"The server failed. Its log has the cause, under {exchange.id}.", "server_error", 500)
             await error_response(failure, scope)(scope, receive, send_reply)
         finally:
             log_exchange(exchange, scope, status, time.perf_counter() - began)

@@ -43,6 +43,9 @@ class EventStream(Response):
                     await send({"type": "http.response.body", "body": frame, "more_body": True})
         except Refusal as refusal:
             scope["exchange"].outcome, last = refusal.code, self._on_failure(refusal)
+        except Exception:
+            failure = scope["exchange"].unexpected_failure()
+            scope["exchange"].outcome, last = failure.code, self._on_failure(failure)
         finally:
             heartbeat.cancel()
         await send({"type": "http.response.body", "body": last})

@@ -21,6 +21,7 @@ from modelserver_serving.engine.supervisor import EngineError, Supervisor
 T = TypeVar("T")
 
 MAX_CHOICES = 2048
+MAX_PROMPT_TOKENS = 2**22
 MAX_ALTERNATIVES = 2_000_000
 _ROUTES = {"generate": "/v1/chat/completions", "embed": "/v1/embeddings", "rerank": "/v1/rerank"}
 
@@ -164,6 +165,8 @@ class ServedModel:
     def _check(self, prompts: Sequence[Prompt], options: Options, context_length: int) -> None:
         if len(prompts) * options.n > MAX_CHOICES:
             raise Refusal(f"A request may ask for {MAX_CHOICES} choices at most, over all its prompts.", param="n")
+        if sum(len(prompt.tokens) for prompt in prompts) * options.n > MAX_PROMPT_TOKENS:
+            raise Refusal(f"A request's choices may have {MAX_PROMPT_TOKENS} prompt tokens between them.", param="n")
         size, alternatives = len(self.tokens.pieces), 0
         for tokens, param in (
             *((prompt.tokens, "prompt") for prompt in prompts),
@@ -177,7 +180,7 @@ class ServedModel:
             if len(prompt.tokens) >= context_length:
                 raise _too_long(str(len(prompt.tokens)), context_length - 1)
             scored = self._max_tokens(prompt, options) + len(prompt.tokens) * options.score_prompt
-            alternatives += scored * options.n * (options.top_logprobs or 0)
+            alternatives += scored * options.n * (0 if options.top_logprobs is None else options.top_logprobs + 1)
         if alternatives > MAX_ALTERNATIVES:
             raise Refusal(f"The reply could hold more than {MAX_ALTERNATIVES} log-probabilities: lower max_tokens.")
 

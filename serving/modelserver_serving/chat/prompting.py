@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from modelserver_core.resource import Spec
 from modelserver_serving.chat.constrained import ConstrainedSplitter, grammar_for
-from modelserver_serving.chat.escaping import BREAK, Escaper
+from modelserver_serving.chat.escaping import Escaper
 from modelserver_serving.chat.history import template_messages, template_tools
 from modelserver_serving.chat.request import Conversation, Refusal, unsupported
 from modelserver_serving.chat.splitter import MarkedSplitter, Mode, Splitter, Verbatim
@@ -47,7 +47,7 @@ class Prompter:
         )
         # Some vocabularies file tags that steer the model under ordinary added tokens.
         steering = [text for text in added if _TAG.fullmatch(text) and ("|" in text or text in self._for_tools.source)]
-        self._escape = Escaper([*control, *steering]).escape
+        self._escaper = Escaper([*control, *steering])
 
     def prompt(self, conversation: Conversation) -> tuple[list[str], Reading]:
         """The prompt, in parts that no token may span."""
@@ -55,11 +55,14 @@ class Prompter:
         tools, history, prefill = conversation.callable_tools, conversation.messages, ""
         if conversation.prefill and history[-1].role == "assistant" and not history[-1].calls:
             history, prefill = history[:-1], history[-1].content
-        template = self._for_tools if conversation.tools else self._default
+        template, escaper = self._for_tools if tools else self._default, self._escaper
+        messages = escaper.escape(template_messages(conversation, history, template, self._defaults.system))
+        if "replace" in template.source:
+            messages = [message | {"content": escaper.escape_for_editing(message["content"])} for message in messages]
         text = template.render(
-            self._escape(template_messages(conversation, history, template, self._defaults.system)),
-            self._escape(template_tools(tools)) if tools and template.tool_format else None,
-            self._escape(self._defaults.chat_template_kwargs | conversation.template_variables),
+            messages,
+            escaper.escape(template_tools(tools)) if tools and template.tool_format else None,
+            escaper.escape(self._defaults.chat_template_kwargs | conversation.template_variables),
         )
 
         format, grammar = template.reply_format, grammar_for(conversation)
@@ -70,13 +73,13 @@ class Prompter:
             # The answer starts at once, so close what the template has left open.
             text += f"\n{format.reasoning[1]}\n\n" if mode == "reasoning" else ""
             text += format.headers.answer if format.headers else ""
-            text += " " * bool(prefill and text.endswith(":")) + self._escape(prefill)
+            text += " " * bool(prefill and text.endswith(":")) + escaper.escape(prefill)
             mode = "text"
 
         single_call = not conversation.tool_choice.parallel
         if grammar:
             may_answer = conversation.tool_choice.mode != "required"
-            return text.split(BREAK), Reading(lambda: ConstrainedSplitter(tools, may_answer), grammar)
+            return escaper.parts(text), Reading(lambda: ConstrainedSplitter(tools, may_answer), grammar)
         reasons = format.reasoning[1] in template.source
         markers = [*format.reasoning] * reasons + format.call_markers * bool(tools or format.headers)
         reading = Reading(
@@ -86,7 +89,7 @@ class Prompter:
             markers,
             single_call,
         )
-        return text.split(BREAK), reading
+        return escaper.parts(text), reading
 
 
 def _check(conversation: Conversation) -> None:

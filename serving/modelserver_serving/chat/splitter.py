@@ -41,6 +41,8 @@ class MarkedSplitter:
         self._pending = ""
         self._held: list[str] = []
         self._opener = ""
+        self._blanks = ""
+        """What stood between the text and a call. It comes back if more text follows."""
         self._trims = mode != "text"
         self._exits: dict[Mode, dict[str, Mode]]
         if headers := format.headers:
@@ -95,7 +97,7 @@ class MarkedSplitter:
             # Blanks before a marker belong to the marker.
             start = len(pending[:start].rstrip())
         if start and self._mode in ("text", "reasoning"):
-            pieces.append(Piece("reasoning" if self.is_reasoning else "text", pending[:start]))
+            pieces.append(self._words(pending[:start]))
             self._trims = False
         self._pending = pending[start:]
         return False
@@ -109,32 +111,40 @@ class MarkedSplitter:
         else:
             closer = marker if marker == self._format.closer else ""
             pieces += self._close(body if self._mode == "call" else body.rstrip(), closer)
+            if self._mode == "text" and target == "call":
+                self._blanks += body[len(body.rstrip()) :]
             is_bare = marker == self._format.bare_opener
             self._held, self._opener = ([marker], "") if is_bare else ([], marker)
-        self._mode, self._trims = target, target != "call"
+        was_no_call = self._mode == "call" and pieces[-1].kind == "text"
+        self._mode, self._trims = target, target != "call" and not was_no_call
 
     def _close(self, body: str, closer: str) -> list[Piece]:
         if self._mode == "call":
             return self._calls("".join(self._held) + body, closer)
         if self._mode == "header" or not body:
             return []
-        return [Piece("reasoning" if self.is_reasoning else "text", body)]
+        return [self._words(body)]
+
+    def _words(self, text: str) -> Piece:
+        blanks, self._blanks = self._blanks, ""
+        return Piece("reasoning" if self.is_reasoning else "text", blanks + text)
 
     def _calls(self, text: str, closer: str) -> list[Piece]:
         try:
-            calls = self._format.parse(text, self._tools)
+            calls, rest = self._format.parse(text, self._tools)
             if calls and {call.name for call in calls} <= {tool.name for tool in self._tools}:
-                return [
+                pieces = [
                     piece
                     for call in calls
                     for piece in (Piece("call", call.name), Piece("arguments", _arguments(call.arguments)))
                 ]
+                return [*pieces, self._words(rest.strip())] if rest.strip() else pieces
         except (ValueError, RecursionError):
             pass
         # Not a call after all. It is still what the model wrote, so it is not dropped.
         if self._format.headers:
             return [Piece("text", text.partition(self._format.headers.closer)[2])]
-        return [Piece("text", self._opener + text + closer)]
+        return [self._words(self._opener + text + closer)]
 
 
 def _arguments(arguments: object) -> str:

@@ -1,7 +1,9 @@
 """Renders a chat template in Jinja's sandbox, with the additions that transformers gives templates."""
 
+import io
 import json
 import re
+from collections.abc import Iterable
 from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
@@ -30,6 +32,7 @@ BUILT_IN = {
 _TURN_ENDS = {"chatml": ("<|im_end|>",), "plain": ("\nUser:", "\nSystem:", "\nAssistant:")}
 # transformers marks the assistant's text with these tags, for training only.
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
+_MAX_CHARACTERS = 20_000_000
 
 _PROBE_CALL = Call("probe", {"city": "Oslo"}, "a1b2c3d4e")
 _PROBE_SCHEMA = {"type": "object", "properties": {"city": {"type": "string", "description": "d"}}}
@@ -44,7 +47,18 @@ def _raise_exception(message: str) -> NoReturn:
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
+    encoder = json.JSONEncoder(ensure_ascii=ensure_ascii, indent=indent, **options)
+    return _joined(encoder.iterencode(value)) if indent else encoder.encode(value)
+
+
+def _joined(parts: Iterable[str]) -> str:
+    """Indenting deeply nested input multiplies its size by hundreds."""
+    text = io.StringIO(newline="")
+    for part in parts:
+        if text.tell() + len(part) > _MAX_CHARACTERS:
+            raise TemplateError(f"the prompt would be longer than {_MAX_CHARACTERS} characters")
+        text.write(part)
+    return text.getvalue()
 
 
 def template_call(call: Call) -> Json:
@@ -75,14 +89,16 @@ class Template:
     def render(self, messages: list[Json], tools: list[Json] | None, variables: Json, reply: bool = True) -> str:
         ours = {"messages": messages, "tools": tools, "add_generation_prompt": reply, **self._tokens}
         try:
-            return self._compiled.render(variables | ours)
+            return _joined(self._compiled.generate(variables | ours))
         except Exception as error:  # A template is a program, and may fail in any way.
             cause = str(error).replace(BREAK, "")[:500]
             raise Refusal(f"The model's chat template refused the messages: {cause}", "template_error") from None
 
     @cached_property
     def takes_system(self) -> bool:
-        return "probe-system" in self._probe([{"role": "system", "content": "probe-system"}, _PROBE_QUESTION])
+        messages = [{"role": "system", "content": "probe-system"}, _PROBE_QUESTION]
+        # A template that is made for tools may fail without any.
+        return "probe-system" in (self._probe(messages) or self._probe(messages, _PROBE_TOOLS))
 
     @cached_property
     def takes_parallel_calls(self) -> bool:
@@ -106,7 +122,7 @@ class Template:
             opener = candidate.bare_opener or candidate.opener
             body = (candidate.bare_opener or "") + written.partition(opener)[2]
             try:
-                calls = candidate.parse(body.partition(candidate.closer)[0] if candidate.closer else body, ())
+                calls, _ = candidate.parse(body.partition(candidate.closer)[0] if candidate.closer else body, ())
             except ValueError:
                 continue
             if [(call.name, call.arguments) for call in calls] == [(_PROBE_CALL.name, _PROBE_CALL.arguments)]:

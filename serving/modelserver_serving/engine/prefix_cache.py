@@ -81,6 +81,10 @@ class PrefixCache:
     def reserve(self, sequence: Sequence, length: int, keep: Sequence | None = None) -> bool:
         """Give the sequence cells for `length` tokens, evicting idle sequences other than `keep`."""
         missing = length - len(sequence.cells)
+        if len(self._free_cells) < missing:
+            kept = set().union(*(item.cells for item in (*self._active, keep) if item))
+            if len(kept) + missing > self._shape.cache_tokens:
+                return False  # Evicting would lose prefixes and still not make the room.
         while len(self._free_cells) < missing:
             if not self._idle or self._idle[0] is keep:
                 return False

@@ -14,6 +14,8 @@ from modelserver_serving.runners.interface import Chunk, Floats, Runner
 MAX_GUESSES = 15
 # A shorter prefix is quicker to compute again than to wait for or to keep a checkpoint of.
 WORTH_SHARING = 32
+# A chat template may word the start of an answer differently once that answer is history.
+_REWRITTEN_TOKENS = 16
 
 
 class _Work(NamedTuple):
@@ -115,8 +117,9 @@ class Scheduler:
         if not self.cache.reserve(sequence, len(job.tokens)):
             self.cache.close(sequence)
             return False
-        if not self._shape.rewinds and match.seen >= len(sequence.tokens) + WORTH_SHARING:
-            job.checkpoints.add(match.seen)
+        if not self._shape.rewinds:
+            branches = match.seen, len(job.request.prompt) - _REWRITTEN_TOKENS
+            job.checkpoints.update(length for length in branches if length >= len(sequence.tokens) + WORTH_SHARING)
         job.sequence = sequence
         self._running.append(job)
         return True

@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import logging
 import signal
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -18,8 +19,10 @@ from modelserver_serving.engine.child import Child, Launcher
 log = logging.getLogger(__name__)
 
 MAX_FAILED_RESTARTS = 3
-# A request that was open during this many crashes may be their cause, and is not sent again.
-MAX_CRASHES_PER_REQUEST = 3
+# Requests that sat through this many crashes with no new token are sent one at a time, to find the cause.
+_SUSPICIOUS_CRASHES = 2
+_NOBODY = 0
+_GAVE_UP = "The engine has failed and could not be restarted."
 
 Listener = Callable[[m.Event], None]
 
@@ -75,6 +78,8 @@ class Supervisor:
         """Generations that are running or waiting."""
         self._launcher = launcher
         self._open: dict[int, _Open] = {}
+        self._unsent: deque[int] = deque()
+        self._on_trial = _NOBODY
         self._ids = itertools.count(1)
         self._transport: asyncio.WriteTransport | None = None
         self._load_failure: Problem | None = None
@@ -89,13 +94,18 @@ class Supervisor:
     def submit(self, commands: Sequence[m.Generate | m.Call], listener: Listener) -> None:
         for command in commands:
             self._open[command.id] = _Open(command, listener)
+            self._unsent.append(command.id)
             self.generations += isinstance(command, m.Generate)
         if self.state == "failed":
-            self._fail(list(self._open), "The engine has failed and could not be restarted.")
-        self._send(commands)
+            self.fail_all(_GAVE_UP)
+        self._send_unsent()
 
     def cancel(self, ids: Sequence[int]) -> None:
         self._send([m.Cancel(request_id) for request_id in ids if self._close(request_id)])
+        self._send_unsent()
+
+    def fail_all(self, message: str) -> None:
+        self._fail(list(self._open), message)
 
     async def call(self, call: m.Call) -> Any:
         replies: asyncio.Queue[m.Event] = asyncio.Queue()
@@ -118,7 +128,7 @@ class Supervisor:
             # A model that has never loaded will not load on a second try either.
             if self.info is None or failed_restarts >= MAX_FAILED_RESTARTS:
                 self.state = "failed"
-                self._fail(list(self._open), "The engine has failed and could not be restarted.")
+                self.fail_all(_GAVE_UP)
                 return self.last_error
             log.error("%s Starting another.", self.last_error.message)
             if self.state == "ready":
@@ -152,6 +162,7 @@ class Supervisor:
                 self._loaded(report)
             elif item := self._open.get(report.id):
                 self._forward(item, report)
+        self._send_unsent()
 
     def _loaded(self, info: m.ModelInfo) -> None:
         self.info, self.state = info, "ready"
@@ -163,12 +174,15 @@ class Supervisor:
             and len(item.command.prompt) + item.command.max_tokens > info.context_length
         ]
         self._fail(too_long, "The engine restarted with too little memory for this request.")
-        self._send([item.resumed() for item in self._open.values()])
+        self._unsent = deque(self._open)
         self.loaded.set()
 
     def _forward(self, item: _Open, event: m.Event) -> None:
         if isinstance(event, m.Token):
             item.output.append(event.token)
+            item.crashes = 0
+            if self._on_trial == event.id:
+                self._on_trial = _NOBODY
         elif isinstance(event, m.Started):
             if item.started:
                 return
@@ -180,10 +194,19 @@ class Supervisor:
         item.listener(event)
 
     def _blame_requests(self) -> None:
+        guilty = [self._on_trial] if self._on_trial in self._open else []
         for item in self._open.values():
-            item.crashes += 1
-        guilty = [key for key, item in self._open.items() if item.crashes >= MAX_CRASHES_PER_REQUEST]
-        self._fail(guilty, f"The engine crashed {MAX_CRASHES_PER_REQUEST} times during this request.")
+            item.crashes = 0 if guilty else item.crashes + 1
+        self._fail(guilty, f"The engine crashed {_SUSPICIOUS_CRASHES + 1} times during this request.")
+
+    def _send_unsent(self) -> None:
+        """Everything waits behind a suspect until that has got one token further."""
+        commands = []
+        while self.state == "ready" and self._unsent and self._on_trial not in self._open:
+            if item := self._open.get(self._unsent.popleft()):
+                commands.append(item.resumed())
+                self._on_trial = item.command.id if item.crashes >= _SUSPICIOUS_CRASHES else _NOBODY
+        self._send(commands)
 
     def _fail(self, ids: list[int], message: str) -> None:
         for request_id in ids:

@@ -28,7 +28,8 @@ class Worker:
         self._model = model
         self._send = send
         self._inbox: queue.SimpleQueue[list[m.Generate | m.Cancel]] = queue.SimpleQueue()
-        self._callers = ThreadPoolExecutor(4)
+        # A scoring call keeps its thread while it takes turns with the others.
+        self._callers = ThreadPoolExecutor(4 if isinstance(model, Generator) else 64)
         self._open_calls: set[int] = set()
         if isinstance(model, Generator):
             self._table = model.tokenizer.table()

@@ -13,6 +13,7 @@ DEFAULT_CONTEXT_CAP = 32768
 _ENCODER_CONTEXT_CAP = 8192
 _LEAST_CONTEXT = 256
 _TOKENS_PER_REQUEST = 1024
+_TOKENS_PER_GPU_REQUEST = 4096
 # llama.cpp's own bound on sequence ids.
 _MAX_SEQUENCES = 256
 
@@ -66,7 +67,7 @@ def fit(spec: Spec, needs: Needs, room: int, gpu: bool) -> Shape:
         )
 
     context = spec.context_length or min(needs.trained_context, DEFAULT_CONTEXT_CAP, fitting)
-    wanted = concurrency * (context if gpu else min(context, _TOKENS_PER_REQUEST))
+    wanted = concurrency * min(context, _TOKENS_PER_GPU_REQUEST if gpu else _TOKENS_PER_REQUEST)
     cache_tokens = min(fitting, max(context, wanted))
     if not spec.max_concurrency:
         concurrency = max(1, min(concurrency, cache_tokens // min(context, _LEAST_CONTEXT)))

@@ -1,5 +1,6 @@
 """/v1/chat/completions"""
 
+import asyncio
 from collections.abc import AsyncIterator
 from typing import Literal, NotRequired
 
@@ -69,6 +70,8 @@ async def chat_completions(body: ChatRequest, exchange: Exchange) -> ChatComplet
     if body.stream:
         return EventStream(_frames(generation, exchange, body.stream_options.include_usage), error_frame)
     answers = await generation.answers()
+    # A million log-probabilities take seconds to word, and probes must go on meanwhile.
+    scores = await asyncio.to_thread(lambda: [_logprobs(item.scores) for item in answers]) if body.logprobs else None
     return {
         "id": new_id("chatcmpl-"),
         "object": "chat.completion",
@@ -78,7 +81,7 @@ async def chat_completions(body: ChatRequest, exchange: Exchange) -> ChatComplet
             {
                 "index": index,
                 "message": _message(answer),
-                "logprobs": _logprobs(answer.scores) if body.logprobs else None,
+                "logprobs": scores[index] if scores else None,
                 "finish_reason": answer.ending.reason,
             }
             for index, answer in enumerate(answers)

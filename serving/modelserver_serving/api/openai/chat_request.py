@@ -109,7 +109,7 @@ class ChatRequest(Completing):
     chat_template_kwargs: Json = {}
     continue_final_message: bool = False
     """Go on from a final assistant message instead of answering it."""
-    modalities: list[str] = Field([], description="Only `text`.")
+    modalities: Items[str] = Field([], description="Only `text`.")
     audio: Any = Field(None, description="Refused.")
     functions: Any = Field(None, description="Refused: use `tools`.")
     web_search_options: Any = Field(None, description="Refused.")

@@ -1,5 +1,7 @@
 """/v1/completions"""
 
+import asyncio
+import codecs
 from collections.abc import AsyncIterator
 from typing import Literal
 
@@ -18,7 +20,7 @@ from modelserver_serving.api.streaming import EventStream, data
 from modelserver_serving.api.wire import Count, Inputs, TokenIds
 from modelserver_serving.chat.generation import Generation
 from modelserver_serving.chat.model import Prompt, ServedModel
-from modelserver_serving.chat.reply import Answer, Ending, Scored
+from modelserver_serving.chat.reply import Answer, Ending
 from modelserver_serving.chat.request import unsupported
 from modelserver_serving.engine.messages import Detokenize
 
@@ -69,16 +71,17 @@ class Completion(TypedDict):
 class _Writer:
     """Words one choice, in one go or an update at a time."""
 
-    def __init__(self, index: int, echo: str, first_token: str | None, with_logprobs: bool) -> None:
+    def __init__(self, index: int, echo: str, first_token: bytes | None, with_logprobs: bool) -> None:
         self._index = index
         self._echo = echo
         self._first_token = first_token
         self._with_logprobs = with_logprobs
+        self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         self._offset = 0
 
     def write(self, answer: Answer, ending: Ending | None) -> CompletionChoice:
+        logprobs = self._logprobs(answer) if self._with_logprobs else None
         text, self._echo = self._echo + answer.joined("text"), ""
-        logprobs = self._logprobs([*answer.prompt_scores, *answer.scores]) if self._with_logprobs else None
         choice: CompletionChoice = {
             "index": self._index,
             "text": text,
@@ -89,25 +92,28 @@ class _Writer:
             choice["finish_reason"] = "length" if ending.reason == "length" else "stop"
         return choice
 
-    def _logprobs(self, scores: list[Scored]) -> Logprobs:
+    def _logprobs(self, answer: Answer) -> Logprobs:
         logprobs: Logprobs = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
 
-        def add(token: str, logprob: float | None, top: dict[str, float] | None) -> None:
-            logprobs["tokens"].append(token)
+        def add(token: bytes, logprob: float | None, top: dict[str, float] | None) -> None:
+            logprobs["tokens"].append(token.decode(errors="replace"))
             logprobs["token_logprobs"].append(logprob)
             logprobs["top_logprobs"].append(top)
-            logprobs["text_offset"].append(self._offset)
-            self._offset += len(token)
+            logprobs["text_offset"].append(max(0, self._offset))
+            self._offset += len(self._utf8.decode(token))
 
         if self._first_token is not None:
+            # The tokenizer may have put an opening token or a space before the text that is echoed.
+            spelled = b"".join([self._first_token, *(scored.token.data for scored in answer.prompt_scores)])
+            self._offset = min(0, len(self._echo) - len(spelled.decode(errors="replace")))
             add(self._first_token, None, None)
             self._first_token = None
-        for token, top in scores:
+        for token, top in (*answer.prompt_scores, *answer.scores):
             alternatives: dict[str, float] = {}
             for item in (*top, token):
                 # Tokens that are parts of characters share one text, and the likeliest keeps it.
                 alternatives.setdefault(item.text, item.logprob)
-            add(token.text, token.logprob, alternatives)
+            add(token.data, token.logprob, alternatives)
         return logprobs
 
 
@@ -127,7 +133,7 @@ async def completions(body: CompletionRequest, exchange: Exchange) -> Completion
     writers: list[_Writer] = []
     for given, prompt in zip(inputs, prompts, strict=True):
         echo = await _text(given, model) if body.echo else ""
-        first = model.tokens.pieces[prompt.tokens[0]].decode(errors="replace") if options.score_prompt else None
+        first = model.tokens.pieces[prompt.tokens[0]] if options.score_prompt else None
         writers += [_Writer(len(writers) + sample, echo, first, top is not None) for sample in range(body.n)]
     head: Completion = {
         "id": new_id("cmpl-"),
@@ -139,8 +145,8 @@ async def completions(body: CompletionRequest, exchange: Exchange) -> Completion
     }
     if body.stream:
         return EventStream(_frames(generation, head, writers, body.stream_options.include_usage), error_frame)
-    answers = await generation.answers()
-    choices = [writer.write(answer, answer.ending) for writer, answer in zip(writers, answers, strict=True)]
+    pairs = zip(writers, await generation.answers(), strict=True)
+    choices = await asyncio.to_thread(lambda: [writer.write(answer, answer.ending) for writer, answer in pairs])
     return {**head, "choices": choices, "usage": completion_usage(generation.usage)}
 
 

@@ -7,7 +7,7 @@ from typing_extensions import TypedDict
 
 from modelserver_serving.api.errors import openai_error
 from modelserver_serving.api.streaming import data
-from modelserver_serving.api.wire import Items, Json, Probability, Stops, Temperature, TopK, Wire, parse_json
+from modelserver_serving.api.wire import Items, Json, Probability, Stops, Temperature, TopK, Wire, at_most, parse_json
 from modelserver_serving.chat.reply import Alternative, Scored, Usage
 from modelserver_serving.chat.request import Call, Options, Refusal, unsupported
 
@@ -84,7 +84,7 @@ class Completing(Sampled):
     n: int = Field(1, ge=1, le=128)
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
     stop: Annotated[str, Field(max_length=1024)] | Stops = []
-    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=4096)
+    logit_bias: Annotated[dict[int, Annotated[float, Field(ge=-100, le=100)]], at_most(4096)] = {}
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
 
     def options(self, **others: Any) -> Options:

@@ -1,6 +1,6 @@
 """The body of /v1/responses."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -14,7 +14,7 @@ from modelserver_serving.api.openai.fields import (
     text_of,
     thinking_variables,
 )
-from modelserver_serving.api.wire import Count, Items, Json, ToolName, Tools, Wire
+from modelserver_serving.api.wire import Count, Items, Json, ToolName, Tools, Wire, at_most
 from modelserver_serving.chat.request import (
     Conversation,
     Message,
@@ -93,7 +93,7 @@ class ResponsesRequest(Sampled):
     reasoning: ReasoningOptions = Field(default_factory=ReasoningOptions)
     top_logprobs: Alternatives = 0
     include: Items[str] = []
-    metadata: dict[str, str] = Field({}, max_length=64)
+    metadata: Annotated[dict[str, str], at_most(64)] = {}
     chat_template_kwargs: Json = {}
     truncation: Literal["auto", "disabled"] = Field("disabled", description="Nothing is ever cut: too long is a 400.")
     background: bool = Field(False, description="Refused.")

@@ -1,11 +1,15 @@
 """What describes a format."""
 
+import contextlib
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from modelserver_serving.chat.request import Call, Tool
+
+Parsed = tuple[list[Call], str]
+"""Calls, and whatever the model wrote after them."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +32,7 @@ class Format:
     opener: str
     closer: str | None
     """None where a call runs until the next one, or to the end."""
-    parse: Callable[[str, Sequence[Tool]], list[Call]]
+    parse: Callable[[str, Sequence[Tool]], Parsed]
     """Reads what stands between the two. Raises ValueError if that is not a call."""
     bare_opener: str | None = None
     """Starts a call when a reply starts with it, and belongs to the call."""
@@ -62,13 +66,31 @@ def leading_json(text: str) -> tuple[Any, str]:
 
 def make_call(name: Any, arguments: Any) -> Call:
     if isinstance(arguments, str):
-        arguments = leading_json(arguments)[0]
+        arguments = _DECODER.decode(arguments)
     if not isinstance(name, str) or not isinstance(arguments, dict):
         raise ValueError("a call needs a name and an object of arguments")
     return Call(name.strip(), arguments)
 
 
-def json_call(value: Any) -> Call:
-    if not isinstance(value, dict):
+def named_call(name: Any, text: str) -> Parsed:
+    """A call whose arguments `text` starts with."""
+    arguments, rest = leading_json(text)
+    return [make_call(name, arguments)], rest
+
+
+def json_calls(text: str, tools: Sequence[Tool]) -> Parsed:
+    """Objects with a name and arguments, in a list or one after another."""
+    calls, rest = _leading_calls(text)
+    with contextlib.suppress(ValueError):
+        while True:
+            more, rest = _leading_calls(rest.lstrip(";, \n"))
+            calls += more
+    return calls, rest
+
+
+def _leading_calls(text: str) -> Parsed:
+    value, rest = leading_json(text)
+    items = value if isinstance(value, list) else [value]
+    if not all(isinstance(item, dict) for item in items):
         raise ValueError("a call is an object")
-    return make_call(value.get("name"), value.get("arguments", value.get("parameters", {})))
+    return [make_call(item.get("name"), item.get("arguments", item.get("parameters", {}))) for item in items], rest

@@ -4,18 +4,18 @@ import json
 import re
 from collections.abc import Sequence
 
-from modelserver_serving.chat.formats.format import Format, make_call
-from modelserver_serving.chat.request import Call, Tool
+from modelserver_serving.chat.formats.format import Format, Parsed, named_call
+from modelserver_serving.chat.request import Tool
 
 _QUOTE = '<|"|>'
 _BARE_KEY = re.compile(r'(?<=[{,])\s*([^{}\[\],:"\s][^{}\[\],:]*):')
 
 
-def _parse(text: str, tools: Sequence[Tool]) -> list[Call]:
+def _parse(text: str, tools: Sequence[Tool]) -> Parsed:
     name, brace, rest = text.strip().removeprefix("call:").partition("{")
     parts = (brace + rest).split(_QUOTE)
     as_json = "".join(json.dumps(part) if index % 2 else _structure(part) for index, part in enumerate(parts))
-    return [make_call(name, as_json)]
+    return named_call(name, as_json)
 
 
 def _structure(text: str) -> str:

@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 from typing import Literal
 
-from modelserver_serving.chat.formats.format import Format, Headers, make_call
-from modelserver_serving.chat.request import Call, Tool
+from modelserver_serving.chat.formats.format import Format, Headers, Parsed, named_call
+from modelserver_serving.chat.request import Tool
 
 _RECIPIENT = re.compile(r"to=(?:functions\.)?([^\s<]+)")
 
@@ -16,10 +16,10 @@ def _kind(header: str) -> Literal["text", "reasoning", "call"]:
     return "reasoning" if "analysis" in header else "text"
 
 
-def _parse(text: str, tools: Sequence[Tool]) -> list[Call]:
+def _parse(text: str, tools: Sequence[Tool]) -> Parsed:
     header, _, arguments = text.partition("<|message|>")
     recipient = _RECIPIENT.search(header)
-    return [make_call(recipient and recipient[1], arguments)]
+    return named_call(recipient and recipient[1], arguments)
 
 
 _HEADERS = Headers("<|start|>", "<|message|>", "<|end|>", _kind, "<|channel|>final<|message|>")

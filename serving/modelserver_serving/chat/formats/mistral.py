@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 
-from modelserver_serving.chat.formats.format import Format, json_call, leading_json, make_call
-from modelserver_serving.chat.request import Call, Tool
+from modelserver_serving.chat.formats.format import Format, Parsed, json_calls, named_call
+from modelserver_serving.chat.request import Tool
 
 
-def _parse(text: str, tools: Sequence[Tool]) -> list[Call]:
+def _parse(text: str, tools: Sequence[Tool]) -> Parsed:
     if text.lstrip().startswith("["):
-        return [json_call(item) for item in leading_json(text)[0]]
+        return json_calls(text, tools)
     name, _, arguments = text.partition("[ARGS]")
-    return [make_call(name.partition("[CALL_ID]")[0], arguments)]
+    return named_call(name.partition("[CALL_ID]")[0], arguments)
 
 
 FORMAT = Format(

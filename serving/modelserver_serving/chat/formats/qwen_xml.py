@@ -4,21 +4,28 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from modelserver_serving.chat.formats.format import Format, leading_json
+from modelserver_serving.chat.formats.format import Format, Parsed, leading_json
 from modelserver_serving.chat.request import Call, Tool
 
-_FUNCTION = re.compile(r"\s*<function=([^>\n]+)>(.*)</function>", re.DOTALL)
+_FUNCTION = re.compile(r"\s*<function=([^>\n]+)>(.*?)</function>(?=\s*<function=|(?!.*</function>))", re.DOTALL)
 _PARAMETER = re.compile(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
 
-def _parse(text: str, tools: Sequence[Tool]) -> list[Call]:
-    function = _FUNCTION.match(text)
-    if function is None:
+def _parse(text: str, tools: Sequence[Tool]) -> Parsed:
+    calls, end = [], 0
+    while function := _FUNCTION.match(text, end):
+        calls.append(_call(function[1], function[2], tools))
+        end = function.end()
+    if not calls:
         raise ValueError("no function element")
-    schemas = next((tool.parameters.get("properties") for tool in tools if tool.name == function[1]), None)
+    return calls, text[end:]
+
+
+def _call(name: str, body: str, tools: Sequence[Tool]) -> Call:
+    schemas = next((tool.parameters.get("properties") for tool in tools if tool.name == name), None)
     known = schemas if isinstance(schemas, dict) else {}
-    return [Call(function[1], {key: _typed(raw, known.get(key)) for key, raw in _PARAMETER.findall(function[2])})]
+    return Call(name, {key: _typed(raw, known.get(key)) for key, raw in _PARAMETER.findall(body)})
 
 
 def _typed(raw: str, schema: Any) -> Any:

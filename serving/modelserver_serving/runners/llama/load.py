@@ -50,14 +50,19 @@ def load(spec: Spec, path: Path, source: Path | None, allowance: Allowance) -> M
     if llama_cpp.llama_model_has_encoder(model) or library.metadata(model, "{arch}.attention.causal") == "false":
         raise Failure("UnsupportedArchitecture", "This is not a causal language model, so it cannot generate.")
 
-    needs = _needs(model, _params(spec, allowance), tokenizer.size)
-    # Activations and attention masks of one step, measured at under a hundred floats a token and channel.
-    buffers = sizing.batch_tokens(spec, on_gpu) * llama_cpp.llama_model_n_embd(model) * 256
-    if on_gpu:
-        room = int(sum(gpu.free_bytes for gpu in library.gpus()) * 0.9) - buffers
-    else:
-        room = sizing.host_room(allowance, llama_cpp.llama_model_size(model) + buffers + _PROCESS_BYTES)
-    shape = sizing.fit(spec, needs, room, on_gpu)
+    # A GPU that was not asked for, such as a Mac's, is shared with other programs and often with the system's memory.
+    owns_gpu = on_gpu and spec.resources.wants_gpu
+    batch = sizing.batch_tokens(spec, owns_gpu)
+    needs = _needs(model, _params(spec, allowance), tokenizer.size, batch)
+    # Activations of one step, measured at under a hundred floats a token and channel.
+    buffers = batch * llama_cpp.llama_model_n_embd(model) * 256
+    layers = llama_cpp.llama_model_n_layer(model)
+    host_share = max(0, 1 - (spec.engine.gpu_layers or layers) / layers) if owns_gpu else 1
+    rooms = [int(sum(gpu.free_bytes for gpu in library.gpus()) * 0.9) - buffers] if on_gpu else []
+    if host_share:
+        weights = int(llama_cpp.llama_model_size(model) * host_share)
+        rooms.append(int(sizing.host_room(allowance, weights + buffers + _PROCESS_BYTES) / host_share))
+    shape = sizing.fit(spec, needs, min(rooms), owns_gpu)
     return Generator(LlamaRunner(model, _params(spec, allowance), shape), tokenizer, device)
 
 
@@ -79,7 +84,7 @@ def _task(model: Handle) -> Task:
     return "embed" if is_encoder else "generate"
 
 
-def _needs(model: Handle, params: llama_cpp.llama_context_params, vocabulary_size: int) -> sizing.Needs:
+def _needs(model: Handle, params: llama_cpp.llama_context_params, vocabulary_size: int, batch: int) -> sizing.Needs:
     """Weigh the cache of a tiny context, which is right for every architecture where a formula is not."""
     params.n_ctx, params.n_batch, params.n_ubatch = 256, 16, 16
     context = Context(model, params)
@@ -89,10 +94,13 @@ def _needs(model: Handle, params: llama_cpp.llama_context_params, vocabulary_siz
         sizes.append(llama_cpp.llama_state_seq_get_size(context.handle, 0))
     context.close()
     recurrent = llama_cpp.llama_model_is_recurrent(model) or llama_cpp.llama_model_is_hybrid(model)
+    # A step also holds a mask, or two, over the whole cache and, without flash attention, every head's scores.
+    pair_bytes = 2 if params.flash_attn_type else 4 + 4 * llama_cpp.llama_model_n_head(model)
+    step_bytes = batch * (pair_bytes + 4 * bool(llama_cpp.llama_model_n_swa(model)))
     return sizing.Needs(
         llama_cpp.llama_model_n_ctx_train(model),
         vocabulary_size,
-        token_bytes=sizes[1] - sizes[0],
+        token_bytes=sizes[1] - sizes[0] + step_bytes,
         state_bytes=sizes[0] if recurrent else 0,
         rewinds=not recurrent,
     )

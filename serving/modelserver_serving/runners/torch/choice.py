@@ -44,7 +44,7 @@ def choose_runner(model: Any, tokens: list[int], fit: Callable[[Needs], Shape]) 
         log.info("This model runs one sequence at a time, since %s", error)
         model.set_attn_implementation(attention)
     else:
-        # An attention call gathers one layer's cells, and the fullest case is a copy for each sequence.
+        # An attention call makes a copy of at most one layer's cells.
         packed.resize(fit(replace(needs, token_bytes=int(packed.token_bytes * 1.15))))
         return packed
 

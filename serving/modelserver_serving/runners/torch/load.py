@@ -71,10 +71,20 @@ def _config(path: Path) -> Any:
         why = "needs its repository's own code, which is never run" if "auto_map" in settings else "is unknown"
         raise Failure("UnsupportedArchitecture", f"The model type {settings.get('model_type')} {why}.")
     config = transformers.AutoConfig.from_pretrained(path, **_SAFELY)
-    # These would let the repository name a kernel to fetch, or a pickle to open.
+    _forget_choices(config)
+    for index in path.glob("*.safetensors.index.json"):
+        if not all(str(name).endswith(".safetensors") for name in read_json(index)["weight_map"].values()):
+            raise Failure("NotAModel", f"{index.name} lists files that are not safetensors, which are never opened.")
+    return config
+
+
+def _forget_choices(config: Any) -> None:
+    """These would let the repository name a kernel to fetch, or a pickle to open."""
     config._attn_implementation = config._experts_implementation = None
     vars(config).pop("transformers_weights", None)
-    return config
+    for part in vars(config).values():
+        if isinstance(part, transformers.PreTrainedConfig):
+            _forget_choices(part)
 
 
 def _task(config: Any, path: Path) -> Task:
@@ -105,7 +115,7 @@ def _dtype(spec: Spec, config: Any, path: Path, allowance: Allowance, on_gpu: bo
     if on_gpu:
         return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
     # Models trained in full precision, embedding models above all, lose accuracy in half.
-    if config.dtype not in (torch.bfloat16, torch.float16):
+    if (config.dtype or config.get_text_config().dtype) not in (torch.bfloat16, torch.float16):
         return torch.float32
     abilities = torch.cpu.get_capabilities()
     if any(abilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16")):

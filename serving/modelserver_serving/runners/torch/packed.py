@@ -73,7 +73,7 @@ class PackedRunner:
 
     @torch.inference_mode()
     def run(self, chunks: Sequence[Chunk]) -> list[Floats]:
-        self._batches, self._groups, self._calls = _batched(chunks), {}, 0
+        self._batches, self._groups, self._calls = _batched(chunks, self.shape.cache_tokens), {}, 0
         ordered = [chunk for batch in self._batches for chunk in batch]
         ends = list(accumulate(len(chunk.tokens) for chunk in ordered))
         spans = [(chunk, range(chunk.start, chunk.start + len(chunk.tokens))) for chunk in ordered]
@@ -157,11 +157,15 @@ class PackedRunner:
         return torch.from_numpy(np.array(values, np.int64)).to(self._device)
 
 
-def _batched(chunks: Sequence[Chunk]) -> list[list[Chunk]]:
-    """Single tokens go together, shortest sequence first, unless padding would outweigh them."""
+def _batched(chunks: Sequence[Chunk], most_cells: int) -> list[list[Chunk]]:
+    """Single tokens go together, shortest sequence first, unless padding would outweigh them.
+
+    Each sequence gets a copy of the cells that it shares, so `most_cells` bounds a batch.
+    """
     batches: list[list[Chunk]] = []
     for chunk in sorted((chunk for chunk in chunks if len(chunk.tokens) == 1), key=lambda chunk: chunk.start):
-        if batches and chunk.start <= 1.5 * batches[-1][0].start + 128:
+        last = batches[-1] if batches else []
+        if last and chunk.start <= 1.5 * last[0].start + 128 and (len(last) + 1) * (chunk.start + 1) <= most_cells:
             batches[-1].append(chunk)
         else:
             batches.append([chunk])

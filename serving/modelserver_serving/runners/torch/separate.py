@@ -25,6 +25,8 @@ class SeparateRunner:
         """Some recurrent layers go on from a state only one token at a time."""
         self._model = model
         self._trims_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
+        rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
+        self._rescales_after = rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else 0
         self._states: dict[int, _State] = {}
 
     def state_bytes(self, sequence: int) -> int:
@@ -53,6 +55,8 @@ class SeparateRunner:
         del self._states[sequence]
 
     def _forward(self, state: _State, tokens: list[int], outputs: int) -> Tensor:
+        if len(state.tokens) <= self._rescales_after < len(state.tokens) + len(tokens):
+            state.cache = None  # Past this length every position is encoded anew.
         state.tokens += tokens
         # A model that keeps no cache reads the whole sequence each time.
         options = {} if state.cache is None else {"cache": state.cache}

@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from modelserver_serving.chat.decoding import Decoder, TokenBytes
-from modelserver_serving.chat.escaping import BREAK, Escaper
+from modelserver_serving.chat.escaping import Escaper
 from modelserver_serving.chat.prompting import Reading
 from modelserver_serving.engine.messages import Vocabulary
 
@@ -43,12 +43,21 @@ FRAGMENTS = st.lists(st.sampled_from([*CONTROL, "<", "<|", "a", "|>", "s>", "[",
 
 @given(FRAGMENTS, FRAGMENTS)
 def test_no_control_token_survives_escaping_even_across_joined_texts(first, second):
-    escape = Escaper(CONTROL).escape
-    joined = escape(first).strip() + escape(second).strip()
-    assert not any(token in joined for token in CONTROL)
-    assert escape(first).replace(BREAK, "") == first
+    escaper = Escaper(CONTROL)
+    parts = escaper.parts(escaper.escape(first).strip() + escaper.escape(second).strip())
+    assert not any(token in part for token in CONTROL for part in parts)
+    assert "".join(escaper.parts(escaper.escape(first))) == first
+
+
+@given(FRAGMENTS)
+def test_no_control_token_appears_when_a_template_cuts_words_out(text):
+    escaper = Escaper(CONTROL)
+    parts = escaper.parts(escaper.escape_for_editing(text).replace(" ", ""))
+    assert not any(token in part for token in CONTROL for part in parts)
+    assert "".join(parts) == text.replace(" ", "")
 
 
 def test_ordinary_text_is_left_whole():
     text = "if a < b and x[0] <|c|> <span>"
     assert Escaper(CONTROL).escape({"k": [text, 1, None]}) == {"k": [text, 1, None]}
+    assert Escaper(CONTROL).parts(Escaper(CONTROL).escape_for_editing(text)) == [text]

@@ -161,7 +161,7 @@ def test_shared_prompt_is_computed_once_even_for_requests_that_arrive_together(r
 def test_recurrent_model_keeps_a_checkpoint_where_prompts_branch():
     bench, cached = Bench(rewinds=False), []
     for index in range(3):
-        request = bench.add([*text(0, 200), index, index])
+        request = bench.add([*text(0, 200), *[index] * 60])
         bench.finish()
         cached.append(bench.cached(request))
     assert cached == [0, 0, 200]
@@ -175,6 +175,28 @@ def test_next_turn_finds_its_history_with_more_conversations_than_slots(rewinds)
     seconds = [bench.add(first.prompt + bench.tokens(first) + text(99, 10)) for first in firsts]
     bench.finish()
     assert [bench.cached(second) for second in seconds] == [103] * 12
+
+
+def test_recurrent_model_finds_its_history_when_the_template_rewrites_the_last_turn():
+    bench = Bench(rewinds=False)
+    bench.add([*text(0, 200), 1, 1, 1])
+    bench.finish()
+    second = bench.add([*text(0, 200), 2, *text(1, 30)])
+    bench.finish()
+    assert bench.cached(second) == 203 - 16
+
+
+def test_request_that_has_to_wait_evicts_nothing():
+    bench = Bench(cache_tokens=400)
+    bench.add(text(1, 100), 1)
+    bench.finish()
+    bench.add([5, *text(2, 200)], 20)
+    large = bench.add([6, *text(3, 300)])
+    bench.step()
+    bench.scheduler.cancel(large.id)
+    again = bench.add(text(1, 100), 1)
+    bench.finish()
+    assert bench.cached(again) == 99
 
 
 def test_least_recently_used_prefix_goes_first():
