@@ -1,0 +1,122 @@
+"""A real two-node Kubernetes cluster, made of Linux namespaces and sealed off from the machine's network."""
+
+import contextlib
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from tests.cluster.kubectl import PATH, Cluster
+from tests.support.machine import ROOT, eventually
+
+NODES = 2
+HUB_ADDRESS = ("10.200.0.1", "8080")
+_PROGRAMS = (
+    *("etcd", "kubeadm", "kube-apiserver", "kubelet", "kube-proxy", "kubectl", "helm", "coredns"),
+    *("containerd", "runc", "buildah", "busybox", "iptables", "ip", "unshare", "nsenter"),
+)
+
+
+def obstacle():
+    """Why this machine cannot host the cluster, if it cannot."""
+    if sys.platform != "linux" or os.geteuid() != 0:
+        return "it takes root on Linux"
+    if not Path("/sys/fs/cgroup/memory").is_dir():
+        return "it takes cgroup v1"
+    if missing := [name for name in _PROGRAMS if not shutil.which(name, path=PATH)]:
+        return f"these are not installed: {', '.join(missing)}"
+    if subprocess.run(["unshare", "--net", "--mount", "--pid", "--fork", "true"]).returncode:
+        return "namespaces cannot be made here"
+    return None
+
+
+@contextlib.contextmanager
+def sandbox(hub_folder):
+    """Yields the cluster, with the images from dist/ on each node and `hub_folder` served as its Hub."""
+    with contextlib.ExitStack() as cleanup:
+        # In /tmp for a short path: a socket's name holds about a hundred bytes.
+        state = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="k8s-", dir="/tmp")))
+        _make_pause_image(state)
+        for node in range(1, NODES + 1):
+            (state / f"node{node}").mkdir()
+            cgroups = [cleanup.enter_context(_cgroup(path)) for path in _own_cgroups(f"{state.name}-{node}")]
+            (state / f"node{node}/cgroups").write_text("".join(f"{path}\n" for path in cgroups))
+
+        log = cleanup.enter_context((state / "cluster.log").open("wb"))
+        isolated = ["unshare", "--net", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]
+        script = [Path(__file__).with_name("control-plane"), state, str(NODES)]
+        control_plane = cleanup.enter_context(_process([*isolated, *script], log))
+        inside = ["nsenter", f"--target={control_plane.pid}", "--net"]
+        cluster = Cluster(state / "super-admin.conf", "http://" + ":".join(HUB_ADDRESS), inside)
+
+        def is_up():
+            assert control_plane.poll() is None, (state / "cluster.log").read_text()
+            if not cluster.kubeconfig.exists():
+                return False
+            listing = cluster.run("kubectl", "get", "nodes,serviceaccounts", check=False).stdout
+            return listing.count(" Ready ") == NODES and "serviceaccount/default" in listing
+
+        eventually(is_up, 180, 1)
+        cleanup.enter_context(
+            _process([*inside, sys.executable, "-m", "tests.support.hub", hub_folder, *HUB_ADDRESS], log)
+        )
+        for image in ("operator", "serving"):
+            load = ["--namespace", "k8s.io", "images", "import", ROOT / f"dist/{image}.tar"]
+            loads = [
+                subprocess.Popen(["ctr", "--address", path, *load], stdout=log)
+                for path in state.glob("*/containerd.sock")
+            ]
+            assert [process.wait() for process in loads] == [0] * NODES
+        yield cluster
+
+
+@contextlib.contextmanager
+def _process(command, log):
+    # Killed along with the test run too, should that end without cleaning up.
+    bound = ["setpriv", "--pdeathsig", "KILL", *command]
+    environment = os.environ | {"PATH": PATH}
+    with subprocess.Popen(
+        bound, cwd=ROOT, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+    ) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def _own_cgroups(name):
+    """Beneath this process's own, so that pods stay inside its limits."""
+    for line in Path("/proc/self/cgroup").read_text().splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controllers:
+            yield Path("/sys/fs/cgroup", controllers.removeprefix("name="), path.lstrip("/"), name)
+
+
+@contextlib.contextmanager
+def _cgroup(path):
+    path.mkdir()
+    try:
+        for setting in ("cpuset.cpus", "cpuset.mems"):
+            if (path / setting).exists():
+                (path / setting).write_text((path.parent / setting).read_text())
+        yield path
+    finally:
+        # Busy until the last of its processes has died.
+        eventually(
+            lambda: (
+                subprocess.run(["find", path, "-depth", "-type", "d", "-delete"], capture_output=True).returncode == 0
+            )
+        )
+
+
+def _make_pause_image(state):
+    def buildah(*arguments):
+        command = ["buildah", "--root", state / "buildah", "--storage-driver", "vfs", *arguments]
+        return subprocess.run(command, check=True, capture_output=True, text=True).stdout.strip()
+
+    container = buildah("from", "scratch")
+    buildah("copy", container, shutil.which("busybox"), "/busybox")
+    buildah("config", "--entrypoint", '["/busybox", "sleep", "2147483647"]', container)
+    buildah("commit", container, f"docker-archive:{state}/pause.tar:localhost/pause:1")

@@ -1,0 +1,113 @@
+"""The README's quickstart, then the life of that one model. The tests run in order and build on each other."""
+
+import json
+import re
+
+import pytest
+
+from tests.support.machine import eventually
+
+URL = "http://smollm2.default.svc/v1/chat/completions"
+DEFAULT = ("-n", "default")
+
+
+@pytest.fixture(scope="module")
+def cluster(cluster):
+    cluster.kubectl("apply", "-f", "examples/smollm2.yaml", *DEFAULT)
+    cluster.kubectl("wait", "--for=condition=Ready", "modelserver/smollm2", "--timeout=10m", *DEFAULT)
+    yield cluster
+    cluster.kubectl("delete", "modelserver/smollm2", "--ignore-not-found", *DEFAULT)
+
+
+def pod_names(cluster):
+    return {pod["metadata"]["name"] for pod in cluster.pods("smollm2", *DEFAULT)}
+
+
+def test_another_pod_streams_an_answer(cluster):
+    result = cluster.in_client("stream.py", URL, "1")
+    assert "Paris" in result["texts"][0]
+    assert len(result["arrivals"]) > 30
+
+
+def test_eight_clients_stream_at_once_from_one_pod(cluster):
+    result = cluster.in_client("stream.py", URL, "8")
+    arrivals = result["arrivals"]
+    first_to_end = min(len(arrivals) - arrivals[::-1].index(client) for client in range(8))
+    assert all(arrivals[:first_to_end].count(client) > 1 for client in range(8))
+    assert all("Paris" in text for text in result["texts"])
+
+
+def test_kubectl_get_shows_the_state(cluster):
+    header, row = (line.split() for line in cluster.kubectl("get", "modelservers", *DEFAULT).splitlines())
+    assert header == ["NAME", "PHASE", "READY", "BACKEND", "URL", "AGE"]
+    assert row[:5] == ["smollm2", "Ready", "1", "llama-cpp", "http://smollm2.default.svc/v1"]
+    assert re.fullmatch(r"[0-9a-f]{40}", cluster.get("modelserver/smollm2", *DEFAULT)["status"]["resolved"]["commit"])
+
+
+def test_pod_has_no_token_no_service_links_and_a_read_only_root(cluster):
+    script = "env; ls /var/run/secrets/kubernetes.io; touch /var/tmp/mark; true"
+    result = cluster.run("kubectl", "exec", "deployment/smollm2", *DEFAULT, "--", "sh", "-c", script)
+    assert "SMOLLM2_SERVICE_HOST" not in result.stdout
+    assert "No such file" in result.stderr
+    assert "Read-only file system" in result.stderr
+
+
+def test_engine_uses_the_library_for_this_processor(cluster):
+    script = "cat /proc/[0-9]*/maps /proc/cpuinfo 2>/dev/null; true"
+    seen = cluster.kubectl("exec", "deployment/smollm2", *DEFAULT, "--", "sh", "-c", script)
+    [variant] = set(re.findall(r"libggml-cpu-(\w+)\.so", seen))
+    assert (variant in ("x64", "sse42", "sandybridge", "ivybridge", "piledriver")) == (" avx2 " not in seen)
+
+
+def test_operator_writes_nothing_at_rest(cluster):
+    def writes():
+        metrics = cluster.kubectl("get", "--raw", "/metrics")
+        return re.findall(r'^apiserver_request_total\{.*verb="APPLY"\} \d+', metrics, re.MULTILINE)
+
+    cluster.condition("smollm2", "Progressing", "UpToDate", *DEFAULT)
+    before = writes()
+    assert before
+    cluster.kubectl("rollout", "restart", "deployment/modelserver-operator", "-n", "modelserver-system")
+    cluster.kubectl("rollout", "status", "deployment/modelserver-operator", "-n", "modelserver-system")
+    cluster.in_client("stream.py", URL, "2")
+    assert writes() == before
+
+
+def test_deleted_service_comes_back(cluster):
+    cluster.kubectl("delete", "service/smollm2", *DEFAULT)
+    eventually(lambda: cluster.kubectl("get", "service/smollm2", "--ignore-not-found", *DEFAULT), interval=0.5)
+
+
+def test_editing_the_resource_rolls_the_pods(cluster):
+    before = pod_names(cluster)
+    patch = {"spec": {"servedName": "renamed", "quantization": "q4_k_m"}}
+    cluster.kubectl("patch", "modelserver/smollm2", "--type=merge", "-p", json.dumps(patch), *DEFAULT)
+    cluster.condition("smollm2", "Progressing", "RollingOut", *DEFAULT)
+    assert cluster.condition("smollm2", "Ready", "Serving", *DEFAULT)["status"] == "True"
+    cluster.condition("smollm2", "Progressing", "UpToDate", *DEFAULT)
+    assert not before & pod_names(cluster)
+    cluster.kubectl("wait", "--for=delete", "pod", *before, "--timeout=60s", *DEFAULT)
+    assert cluster.in_client("stream.py", URL, "1")["models"] == ["renamed"]
+
+
+def test_kubectl_scale_changes_the_number_of_pods_and_rolls_none(cluster):
+    before = pod_names(cluster)
+    cluster.kubectl("scale", "modelserver/smollm2", "--replicas=2", *DEFAULT)
+    assert cluster.condition("smollm2", "Progressing", "UpToDate", *DEFAULT)
+    assert before < pod_names(cluster)
+    scale = cluster.get("modelserver/smollm2", "--subresource=scale", *DEFAULT)
+    assert scale["status"] == {"replicas": 2, "selector": "modelserver.dev/name=smollm2"}
+    assert cluster.get("modelserver/smollm2", *DEFAULT)["status"]["readyReplicas"] == 2
+
+
+def test_deleting_it_removes_everything_it_made(cluster):
+    def left():
+        return [
+            name
+            for name in cluster.kubectl("get", "all,endpointslices", "-o", "name", *DEFAULT).split()
+            if "smollm2" in name
+        ]
+
+    assert len(left()) >= 5
+    cluster.kubectl("delete", "modelserver/smollm2", *DEFAULT)
+    eventually(lambda: not left(), 100, 1)
