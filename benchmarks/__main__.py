@@ -1,0 +1,41 @@
+"""`make bench ARGS=--help`"""
+
+import argparse
+import random
+from pathlib import Path
+
+from benchmarks import footprint, report
+from benchmarks.contest import contest
+from benchmarks.servers import SPECS, ours, peers
+
+PARTS = (*SPECS, "speculation", "start-up", "memory")
+WORKLOADS = ("single", "3 clients", "batch", "shared", "turns")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Run it on an otherwise idle machine.")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--seed", type=int, default=random.randrange(10**6), help="default: new prompts on each run")
+    parser.add_argument("--chart", type=Path, help="draw the ratios into this file")
+    options = parser.parse_args()
+
+    print(f"{options.rounds} rounds, seed {options.seed}. In a pair of figures, ours comes first.\n")
+    contests = {}
+    for part in options.parts:
+        if part in SPECS:
+            results = contests[part] = contest(ours(part), peers(part), options.workloads, options.rounds, options.seed)
+            text = f"{report.summary(results)}\n{report.details(results)}"
+            if options.chart:
+                report.draw(contests, options.chart)
+        elif part == "speculation":
+            without = ours("llama-cpp", "speculation off", engine={"speculation": False})
+            names = ("copy", "single", "batch")
+            text = report.summary(contest(ours("llama-cpp"), [without], names, options.rounds, options.seed))
+        else:
+            text = footprint.start_up(options.rounds) if part == "start-up" else footprint.memory(options.seed)
+        print(f"## {part}\n\n{text}", flush=True)
+
+
+main()

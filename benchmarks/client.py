@@ -1,0 +1,78 @@
+"""Plays a workload against a server, and times what arrives."""
+
+import asyncio
+import itertools
+import json
+import statistics
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+import aiohttp
+
+from benchmarks.workloads import Workload
+
+
+@dataclass(frozen=True)
+class Timing:
+    tokens_per_second: float
+    """Output tokens over the whole run, prompts included."""
+    first_token_seconds: float
+    """The median over requests."""
+    worst_pause_seconds: float
+    """The longest gap between two pieces of content in any stream."""
+
+
+@dataclass
+class _Stream:
+    began: float = field(default_factory=time.perf_counter)
+    arrivals: list[float] = field(default_factory=list)
+    text: str = ""
+
+
+async def play(workload: Workload, url: str, extra: dict[str, Any]) -> Timing:
+    """`extra` holds what this server needs in order to write exactly the tokens asked for."""
+    settings = {"max_tokens": workload.output_tokens, "temperature": workload.temperature, **extra}
+    pending, streams = iter(workload.conversations), []
+
+    async def converse(session: aiohttp.ClientSession) -> None:
+        for turns in pending:
+            messages = [{"role": "system", "content": workload.system}] if workload.system else []
+            for turn in turns:
+                messages.append({"role": "user", "content": turn})
+                streams.append(stream := await _ask(session, {"messages": messages, **settings}))
+                messages.append({"role": "assistant", "content": stream.text})
+
+    # A connection for each request: a peer may close an idle one just as it is reused.
+    connector = aiohttp.TCPConnector(limit=0, force_close=True)
+    async with aiohttp.ClientSession(url, connector=connector, timeout=aiohttp.ClientTimeout(total=900)) as session:
+        began = time.perf_counter()
+        await asyncio.gather(*(converse(session) for _ in range(workload.clients)))
+        seconds = time.perf_counter() - began
+    pauses = [after - before for stream in streams for before, after in itertools.pairwise(stream.arrivals)]
+    return Timing(
+        len(streams) * workload.output_tokens / seconds,
+        statistics.median(stream.arrivals[0] - stream.began for stream in streams if stream.arrivals),
+        max(pauses, default=0.0),
+    )
+
+
+async def _ask(session: aiohttp.ClientSession, body: dict[str, Any]) -> _Stream:
+    stream, reason, counted = _Stream(), None, None
+    body = body | {"stream": True, "stream_options": {"include_usage": True}}
+    async with session.post("/v1/chat/completions", json=body) as reply:
+        if reply.status != 200:
+            raise RuntimeError(f"The server answered {reply.status}: {await reply.text()}")
+        async for line in reply.content:
+            if not line.startswith(b"data: {"):
+                continue
+            chunk = json.loads(line[6:])
+            counted = (chunk.get("usage") or {}).get("completion_tokens", counted)
+            for choice in chunk["choices"]:
+                reason = choice.get("finish_reason") or reason
+                if text := choice["delta"].get("content"):
+                    stream.arrivals.append(time.perf_counter())
+                    stream.text += text
+    if reason != "length" or counted not in (None, body["max_tokens"]):
+        raise RuntimeError(f"An answer was not {body['max_tokens']} tokens long: {counted}, ended by {reason}.")
+    return stream

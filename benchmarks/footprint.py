@@ -1,0 +1,39 @@
+"""Start-up time, and memory under sustained and under tenfold load."""
+
+import statistics
+import time
+
+import uvloop
+
+from benchmarks.client import play
+from benchmarks.report import table
+from benchmarks.servers import Contender, ours, peers, started, weights_for
+from benchmarks.workloads import Prose, Workload
+
+
+def start_up(rounds: int) -> str:
+    contenders = ours("llama-cpp"), peers("llama-cpp")[0]
+    seconds = list(zip(*([_first_token(contender) for contender in contenders] for _ in range(rounds)), strict=True))
+    rows = (
+        [contender.name, f"{statistics.median(runs):.2f} ({min(runs):.2f} to {max(runs):.2f})"]
+        for contender, runs in zip(contenders, seconds, strict=True)
+    )
+    return table(["from a warm cache", "seconds to the first token (range)"], rows)
+
+
+def _first_token(contender: Contender) -> float:
+    with started(contender) as server:
+        uvloop.run(play(Workload(1, [["Hello"]], 1), server.url, contender.extra))
+        return time.perf_counter() - server.began
+
+
+def memory(seed: int) -> str:
+    prose, contender, rows = Prose(weights_for("transformers"), seed), ours("llama-cpp"), []
+    with started(contender) as server:
+        done = 0
+        for clients, requests in ((8, 200), (8, 800), (8, 1000), (80, 400)):
+            load = Workload(clients, [[prose.take(3)] for _ in range(requests)], 2)
+            uvloop.run(play(load, server.url, contender.extra))
+            done += requests
+            rows.append([done, clients, f"{server.memory() / 1e6:.0f}"])
+    return table(["requests so far", "clients", "MB"], rows)

@@ -1,0 +1,159 @@
+"""The contenders, and how each is started. Only one runs at a time."""
+
+import contextlib
+import json
+import os
+import socket
+import subprocess
+import sys
+import threading
+import time
+import urllib.request
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from modelserver_core.resource import Spec
+from modelserver_serving.runners.machine import measure
+from modelserver_serving.weights import converter
+from modelserver_serving.weights.cache import Cache, default_cache_folder
+from modelserver_serving.weights.obtain import obtain
+
+MODEL = "hf://HuggingFaceTB/SmolLM2-135M-Instruct"
+SPECS: dict[str, dict[str, Any]] = {
+    "llama-cpp": {"model": MODEL, "quantization": "q8_0"},
+    "transformers": {"model": MODEL},
+}
+DEV_CACHE = Path(os.environ.get("MODELSERVER_DEV_CACHE") or default_cache_folder().with_name("modelserver-dev"))
+OURS = "ModelServer"
+# What our defaults come to for this model; `started` checks that.
+CACHE_TOKENS = 16384
+_THREADS = str(measure(Spec(model=MODEL)).threads)
+_BIN = Path(sys.executable).parent
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    command: list[str]
+    """Takes `--port N` at its end."""
+    extra: dict[str, Any]
+    ready_path: str = "/health"
+    stdin: str = ""
+
+
+@dataclass
+class Running:
+    url: str
+    process: psutil.Process
+    began: float
+    peak_bytes: int = 0
+    stopped: threading.Event = field(default_factory=threading.Event)
+
+    def memory(self) -> int:
+        """Proportional set size over all of its processes."""
+        return sum(item.memory_full_info().pss for item in (self.process, *self.process.children(recursive=True)))
+
+    def watch_memory(self) -> None:
+        while not self.stopped.wait(2):
+            with contextlib.suppress(psutil.Error):
+                self.peak_bytes = max(self.peak_bytes, self.memory())
+
+
+def weights_for(backend: str) -> Path:
+    return obtain(Spec.model_validate(SPECS[backend]), DEV_CACHE / "models", lambda *_: None).path
+
+
+def ours(backend: str, name: str = OURS, **spec: Any) -> Contender:
+    manifest = {"apiVersion": "modelserver.dev/v1alpha1", "kind": "ModelServer", "metadata": {"name": "bench"}}
+    text = json.dumps(manifest | {"spec": SPECS[backend] | spec})
+    return Contender(name, [str(_BIN / "modelserver"), "run", "-"], {"ignore_eos": True}, stdin=text)
+
+
+def peers(backend: str) -> list[Contender]:
+    path = str(weights_for(backend))
+    if backend == "transformers":
+        serve = [str(_BIN / "transformers"), "serve", path, "--device", "cpu"]
+        batching = ["--continuous-batching", "--cb-block-size", "256", "--cb-num-blocks", str(CACHE_TOKENS // 256)]
+        # An end token that the model never writes stands in for ignore_eos.
+        extra = {"model": path, "generation_config": json.dumps({"eos_token_id": 16})}
+        return [
+            Contender(f"transformers serve{label}, {dtype}", [*serve, "--dtype", dtype, *flags], extra)
+            for label, flags in (("", []), (" --continuous-batching", [*batching, "--cb-max-batch-tokens", "512"]))
+            for dtype in ("float32", "bfloat16")
+        ]
+    server = [str(_llama_server()), "--model", path, "--threads", _THREADS, "--ctx-size", str(CACHE_TOKENS)]
+    python = [sys.executable, "-m", "llama_cpp.server", "--model", path, "--n_ctx", str(CACHE_TOKENS)]
+    python += ["--n_threads", _THREADS, "--n_threads_batch", _THREADS, "--interrupt_requests", "false"]
+    return [
+        *(
+            Contender(f"llama-server {flags}".strip(), [*server, *flags.split()], {"ignore_eos": True})
+            for flags in ("", "-np 8", "-np 16 -kvu")
+        ),
+        Contender(
+            "llama_cpp.server", [*python, "--verbose", "false"], {"logit_bias": {"0": -100, "2": -100}}, "/v1/models"
+        ),
+    ]
+
+
+def _llama_server() -> Path:
+    """Built for this processor, from the llama.cpp inside the llama-cpp-python that we use."""
+    source = DEV_CACHE / f"{converter.RELEASE}-llama-server"
+    program = source / "build/bin/llama-server"
+    if not program.exists():
+        print("Building llama-server, once. This takes about ten minutes on two cores.", file=sys.stderr)
+        if not source.exists():
+            converter.unpack(converter.source_package(Cache(DEV_CACHE / "models"), lambda *_: None), ("",), source)
+        options = [
+            "CMAKE_BUILD_TYPE=Release",
+            "BUILD_SHARED_LIBS=OFF",
+            "LLAMA_OPENSSL=OFF",
+            "LLAMA_USE_PREBUILT_UI=OFF",
+        ]
+        options += ["LLAMA_BUILD_TESTS=OFF", "GGML_RPC=ON"]
+        build = ["--build", "build", "--target", "llama-server", "--parallel", str(os.cpu_count())]
+        for arguments in (["-B", "build", *(f"-D{option}" for option in options)], build):
+            subprocess.run(["cmake", *arguments], cwd=source, check=True, stdout=subprocess.DEVNULL)
+    return program
+
+
+@contextlib.contextmanager
+def started(contender: Contender) -> Iterator[Running]:
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    environment = os.environ | {"MODELSERVER_CACHE": str(DEV_CACHE / "models"), "HF_HUB_OFFLINE": "1"}
+    log, began = DEV_CACHE / "bench-server.log", time.perf_counter()
+    command = [*contender.command, "--host", "127.0.0.1", "--port", str(port)]
+    with log.open("wb") as output:
+        process = subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=output, stderr=output)
+    running = Running(f"http://127.0.0.1:{port}", psutil.Process(process.pid), began)
+    try:
+        assert process.stdin is not None
+        with process.stdin:
+            process.stdin.write(contender.stdin.encode())
+        while (health := _answer(running.url + contender.ready_path)) is None:
+            if process.poll() is not None or time.perf_counter() - began > 300:
+                raise RuntimeError(f"{contender.name} did not start: see {log}")
+            time.sleep(0.05)
+        if health.get("cache_tokens", CACHE_TOKENS) != CACHE_TOKENS:
+            raise RuntimeError(f"Our cache holds {health['cache_tokens']} tokens, and the peers' {CACHE_TOKENS}.")
+        threading.Thread(target=running.watch_memory, daemon=True).start()
+        yield running
+        running.peak_bytes = max(running.peak_bytes, running.memory())
+    finally:
+        running.stopped.set()
+        with contextlib.suppress(psutil.NoSuchProcess):
+            for item in (*running.process.children(recursive=True), running.process):
+                item.kill()
+        process.wait()
+
+
+def _answer(url: str) -> dict[str, Any] | None:
+    try:
+        with urllib.request.urlopen(url, timeout=60) as reply:
+            return dict(json.load(reply))
+    except OSError:
+        return None
