@@ -1,6 +1,7 @@
-"""The two containers of a model's pod. They have no API token, and report through termination messages."""
+"""A model's containers. They have no API token, and report through termination messages."""
 
 import contextlib
+import os
 import signal
 import sys
 from collections.abc import Iterator
@@ -9,13 +10,18 @@ from pathlib import Path
 from modelserver_cli.local import read_manifest
 from modelserver_cli.progress import LoggedProgress
 from modelserver_core.names import CACHE_FOLDER, KEYS_FOLDER, MANIFEST_FILE, PORT
+from modelserver_core.resolution import Resolution
+from modelserver_core.resource import ModelServer
 from modelserver_core.status import Failure, Problem, Resolved
 from modelserver_serving import logs
 from modelserver_serving.startup import Hosting, serve
-from modelserver_serving.weights.obtain import obtain
+from modelserver_serving.weights.obtain import obtain, reopen
+
+# /tmp outlives a container, and not its pod.
+_HAS_STARTED = Path("/tmp/modelserver-has-started")
 
 
-def _report(report: Problem | Resolved) -> None:
+def _report(report: Problem | Resolution) -> None:
     Path("/dev/termination-log").write_text(report.model_dump_json(exclude_none=True), encoding="utf-8")
 
 
@@ -30,17 +36,33 @@ def _as_container() -> Iterator[None]:
         raise
 
 
-def fetch_weights() -> None:
+def _pin(resource: ModelServer) -> str | None:
+    return Resolved.model_validate(resource.status["resolved"]).pin if resource.status else None
+
+
+def resolve_model() -> None:
     with _as_container():
+        from modelserver_serving.weights.resolve import resolve
+
         spec = read_manifest(Path(MANIFEST_FILE)).spec
         logs.configure(spec.log_level, as_json=True)
-        weights = obtain(spec, Path(CACHE_FOLDER), LoggedProgress())
-        _report(Resolved(backend=weights.backend, commit=weights.commit))
+        _report(resolve(spec))
+
+
+def fetch_weights() -> None:
+    with _as_container():
+        resource = read_manifest(Path(MANIFEST_FILE))
+        logs.configure(resource.spec.log_level, as_json=True)
+        os.umask(0)  # Pods that share a cache may run as different users.
+        obtain(resource.spec, Path(CACHE_FOLDER), LoggedProgress(for_operator=True), _pin(resource), prunes=True)
 
 
 def serve_model() -> None:
     with _as_container():
         resource = read_manifest(Path(MANIFEST_FILE))
+        # The init container has just verified the weights, but it does not run again when this one restarts.
+        is_restart = _HAS_STARTED.exists()
+        _HAS_STARTED.touch()
         keys = Path(KEYS_FOLDER) if resource.spec.auth else None
         hosting = Hosting("", PORT, keys, in_pod=True, on_failure=_report)
-        serve(resource, hosting, lambda: obtain(resource.spec, Path(CACHE_FOLDER), LoggedProgress()))
+        serve(resource, hosting, lambda: reopen(resource.spec, Path(CACHE_FOLDER), _pin(resource), is_restart))

@@ -60,6 +60,15 @@ def run(
 
 
 @app.command(hidden=True)
+def resolve() -> None:
+    """A model's resolve Job."""
+    with _reporting("serving"):
+        from modelserver_cli.containers import resolve_model
+
+        resolve_model()
+
+
+@app.command(hidden=True)
 def fetch() -> None:
     """A model pod's init container."""
     with _reporting("serving"):

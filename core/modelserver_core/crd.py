@@ -15,6 +15,7 @@ _COLUMNS = (
     ("Phase", "string", ".status.phase"),
     ("Ready", "integer", ".status.readyReplicas"),
     ("Backend", "string", ".status.resolved.backend"),
+    ("Download", "string", ".status.download.summary"),
     ("URL", "string", ".status.url"),
     ("Age", "date", ".metadata.creationTimestamp"),
 )

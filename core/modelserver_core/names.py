@@ -11,6 +11,7 @@ PLURAL: Final = "modelservers"
 API_VERSION: Final = f"{GROUP}/{VERSION}"
 
 NAME_LABEL: Final = f"{GROUP}/name"
+REFRESH_ANNOTATION: Final = f"{GROUP}/refresh"
 GPU_RESOURCE: Final = "nvidia.com/gpu"
 
 # What the operator and the serving image agree on.
@@ -18,6 +19,8 @@ PORT: Final = 8000
 MANIFEST_FILE: Final = "/etc/modelserver/manifest/modelserver.json"
 KEYS_FOLDER: Final = "/etc/modelserver/keys"
 CACHE_FOLDER: Final = "/var/cache/modelserver"
+CLAIM_FOLDER: Final = "/mnt/modelserver"
+CA_VARIABLE: Final = "MODELSERVER_CA_BUNDLE"
 DRAIN_SECONDS: Final = 110
 
 _SERVICE_NAME = re.compile(r"[a-z]([-a-z0-9]{0,61}[a-z0-9])?")

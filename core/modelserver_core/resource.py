@@ -12,7 +12,7 @@ from modelserver_core.reference import (
     parse_reference,
 )
 from modelserver_core.schema import Rule, Schema
-from modelserver_core.workload import ObjectName, Pod, Resources, SecretRef, Service
+from modelserver_core.workload import ObjectName, Pod, Resources, SecretRef, Service, Storage
 
 Backend = Literal["llama-cpp", "transformers"]
 Task = Literal["generate", "embed", "rerank"]
@@ -27,7 +27,7 @@ def _checked_reference(text: str) -> str:
 
 class Download(Schema):
     secret_ref: SecretRef | None = None
-    """A Secret whose keys become the download's environment, such as `HF_TOKEN`."""
+    """A Secret whose keys become the download's environment, such as `HF_TOKEN` or `AWS_ACCESS_KEY_ID`."""
     sha256: str | None = Field(default=None, pattern=r"^[0-9a-fA-F]{64}$")
     """The digest that a model of one GGUF file must have."""
 
@@ -111,7 +111,7 @@ class Spec(Schema):
         max_length=4096, json_schema_extra={"pattern": REFERENCE_PATTERN}
     )
     """Where the weights are: `hf://org/repo[@revision][/file.gguf]`, `org/repo[:Q4_K_M]`, a huggingface.co
-    address, the http(s) address of a GGUF file, or a path."""
+    address, the http(s) address of a GGUF file, `s3://bucket/path`, `pvc://claim/path`, `oci://image`, or a path."""
     download: Download = Download()
     """How the weights are fetched."""
     backend: Literal["auto", Backend] = "auto"
@@ -139,7 +139,9 @@ class Spec(Schema):
     replicas: int = Field(default=1, ge=0, le=2**31 - 1)
     """Number of pods. Default: 1."""
     resources: Resources = Resources()
-    """Requests and limits, as on a container."""
+    """Requests and limits, as on a container. What is left out is computed from the model."""
+    storage: Storage | None = None
+    """Where downloaded weights are kept. Default: the node's cache if the chart has one, else with the pod."""
     auth: Auth | None = None
     """Require an API key. Default: none is needed."""
     cors_origins: list[str] = Field(default_factory=list, max_length=256)

@@ -40,7 +40,45 @@ class Resolved(_Output):
     backend: Backend
     """The engine that runs the model."""
     commit: str | None = Field(default=None, pattern=r"^[0-9a-f]{40}$")
-    """The Hub commit that was fetched."""
+    """The Hub commit that every replica serves."""
+    digest: str | None = Field(default=None, pattern=r"^sha256:[0-9a-f]{64}$")
+    """What every replica serves, for other sources: an image's digest, or one over the files' sizes and versions."""
+
+    @property
+    def pin(self) -> str | None:
+        return self.commit or self.digest
+
+
+class Sizing(_Output):
+    context_length: int | None = None
+    """The context that this memory is expected to give."""
+    requests: dict[str, str] = Field(default_factory=dict)
+    """Each replica's requests: yours, and those computed from the model."""
+    limits: dict[str, str] = Field(default_factory=dict)
+    """Each replica's limits: yours, and those computed from the model."""
+
+
+class Transfer(_Output):
+    """How far a download is. A container logs these."""
+
+    percent: int | None = Field(default=None, ge=0, le=100)
+    """The share that has arrived."""
+    bytes_per_second: int = Field(ge=0, le=2**50)
+    """The recent speed."""
+    seconds_left: int | None = Field(default=None, ge=0, le=2**31 - 1)
+    """The time left at that speed."""
+
+    def in_words(self) -> str:
+        parts = [f"{self.percent}%"] * (self.percent is not None) + [f"{self.bytes_per_second / 1e6:.1f} MB/s"]
+        if self.seconds_left is not None:
+            minutes, seconds = divmod(self.seconds_left, 60)
+            parts.append(f"{minutes}m{seconds:02}s left")
+        return ", ".join(parts)
+
+
+class DownloadStatus(Transfer):
+    summary: str
+    """All three, in words."""
 
 
 class Condition(_Output):
@@ -78,3 +116,7 @@ class Status(_Output):
     """Label selector of the pods, for the scale subresource."""
     resolved: Resolved | None = None
     """What `spec.model` turned out to be."""
+    sizing: Sizing | None = None
+    """What each replica is given."""
+    download: DownloadStatus | None = None
+    """The progress of the download, while there is one."""

@@ -31,6 +31,28 @@ class Resources(Schema):
         return parse_quantity(self.limits.get(GPU_RESOURCE, 0)) > 0
 
 
+class Storage(Schema):
+    rules = (
+        Rule(
+            "storage takes either claimName, or size with storageClassName and accessMode",
+            "has(self.claimName) ? !has(self.size) && !has(self.storageClassName) && !has(self.accessMode)"
+            " : has(self.size)",
+            lambda storage: (
+                storage.model_fields_set == {"claim_name"} if storage.claim_name else storage.size is not None
+            ),
+        ),
+    )
+
+    claim_name: ObjectName | None = None
+    """A PersistentVolumeClaim of yours. It is never changed or deleted."""
+    size: Quantity | None = None
+    """The size of a claim to make, which lasts until the ModelServer is deleted."""
+    storage_class_name: str | None = Field(default=None, max_length=253)
+    """That claim's class. Default: the chart's, else the cluster's."""
+    access_mode: Literal["ReadWriteOnce", "ReadWriteMany", "ReadWriteOncePod"] | None = None
+    """That claim's access mode. Default: ReadWriteOnce, which keeps all replicas on one node."""
+
+
 class Service(Schema):
     type: Literal["ClusterIP", "NodePort", "LoadBalancer"] = "ClusterIP"
     """Type of the Service. Default: ClusterIP."""

@@ -10,15 +10,16 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from modelserver_core.sizing import Allowance, Shape
 from modelserver_core.status import Failure
 from modelserver_serving.engine import messages as m
 from modelserver_serving.engine.job import Job
 from modelserver_serving.engine.pace import Pace
 from modelserver_serving.engine.scheduler import Scheduler
-from modelserver_serving.runners.interface import Chunk, Shape
+from modelserver_serving.runners.interface import Chunk
 from modelserver_serving.runners.llama import library
 from modelserver_serving.runners.llama import load as llama_backend
-from modelserver_serving.runners.machine import Allowance, measure
+from modelserver_serving.runners.machine import measure
 from modelserver_serving.runners.torch import load as torch_backend
 from modelserver_serving.runners.torch.separate import SeparateRunner
 from tests.support.manifests import SMOLLM2

@@ -1,16 +1,18 @@
 """A small Hub mirror over a folder of ORG/REPO folders. Tests also use it to inject faults."""
 
+import contextlib
 import functools
 import hashlib
 import json
 import re
-import sys
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qs, unquote, urlsplit
 
 COMMIT = "c0ffee" + "0" * 34
+_PAGE = 3
 
 
 @functools.cache
@@ -24,28 +26,47 @@ def _entry(path, file, _modified):
 
 
 class Hub(ThreadingHTTPServer):
-    def __init__(self, root, address=("127.0.0.1", 0)):
-        super().__init__(address, _Handler)
+    def __init__(self, root, host="127.0.0.1", tls=None):
+        super().__init__((host, 0), _Handler)
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, server_side=True)
         self.root = Path(root)
-        self.url = f"http://{address[0]}:{self.server_port}"
+        self.url = f"{'https' if tls else 'http'}://{host}:{self.server_port}"
         self.requests = []
+        self.sent = []
+        """The size of each piece of a file that has gone out."""
         self.faults = []
-        """Each spoils one download, in order: "cut", "corrupt", an HTTP status, or an address to redirect to."""
-        self.token = None
+        """Each spoils one download, in order: "cut", "stall", "corrupt", a status, or an address to redirect to."""
+        self.tokens = {}
+        """For each gated repository, the Authorization header that opens it."""
+        self.moved = {}
+        """For a repository whose main has moved on, the new commit and the repository that holds its files."""
         self.extra_entries = []
+        self.takes_ranges = True
+        self.has_versions = True
+        self.allowance = None
+        """If set, downloads stand still once this many bytes have gone out."""
+        self.is_down = False
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
         return self
 
     def __exit__(self, *_):
+        self.allowance = None
         self.shutdown()
         self.server_close()
 
     def add(self, repo, files):
+        """Each file is bytes, or the path of another."""
         for name, content in files.items():
-            (self.root / repo / name).parent.mkdir(parents=True, exist_ok=True)
-            (self.root / repo / name).write_bytes(content)
+            path = self.root / repo / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.unlink(missing_ok=True)
+            path.write_bytes(content) if isinstance(content, bytes) else path.symlink_to(content)
+
+    def downloads(self):
+        return [headers for path, headers in self.requests if "/resolve/" in path]
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -53,43 +74,66 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
     def do_GET(self):
-        hub, path = self.server, unquote(urlsplit(self.path).path)
+        hub, address = self.server, urlsplit(self.path)
+        path = unquote(address.path)
         hub.requests.append((path, self.headers))
         match = re.fullmatch(r"(?:/api/models)?/([^/]+/[^/]+)/(revision|tree|resolve)/([^/]+)/?(.*)", path)
-        if not match or not (folder := hub.root / match[1]).is_dir():
-            return self._send(404, code="RepoNotFound")
-        if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
-            return self._send(401, code="GatedRepo")
-        if match[3] not in ("main", COMMIT):
-            return self._send(404, code="RevisionNotFound")
-        if match[2] == "revision":
-            return self._send(200, json.dumps({"id": match[1], "sha": COMMIT}).encode())
-        if match[2] == "tree":
-            files = [file for file in folder.rglob("*") if file.is_file()]
-            entries = [_entry(str(file.relative_to(folder)), file, file.stat().st_mtime_ns) for file in files]
-            return self._send(200, json.dumps(entries + hub.extra_entries).encode())
-        return self._send_file(folder / match[4])
+        if hub.is_down:
+            return self._send(503)
+        if not match or not (hub.root / match[1]).is_dir():
+            return self._send(404, {"X-Error-Code": "RepoNotFound"})
+        repo, route, revision, name = match.groups()
+        if hub.tokens.get(repo) not in (None, self.headers["Authorization"]):
+            return self._send(401, {"X-Error-Code": "GatedRepo"})
+        head, holder = hub.moved.get(repo, (COMMIT, repo))
+        if revision not in ("main", head, COMMIT):
+            return self._send(404, {"X-Error-Code": "RevisionNotFound"})
+        folder = hub.root / (repo if revision == COMMIT else holder)
+        if route == "revision":
+            return self._send(200, body={"id": repo, "sha": head})
+        if route == "resolve":
+            return self._send_file(folder / name)
+        files = sorted(file for file in folder.rglob("*") if file.is_file())
+        entries = [_entry(str(file.relative_to(folder)), file, file.stat().st_mtime_ns) for file in files]
+        entries, start = entries + hub.extra_entries, int(parse_qs(address.query).get("cursor", [0])[0])
+        link = {"Link": f'<https://elsewhere.invalid/?cursor={start + _PAGE}>; rel="next"'}
+        return self._send(200, link if entries[start + _PAGE :] else {}, entries[start : start + _PAGE])
 
     def _send_file(self, file):
-        fault = self.server.faults.pop(0) if self.server.faults else None
+        hub = self.server
+        fault = hub.faults.pop(0) if hub.faults else None
         if isinstance(fault, int) or not file.is_file():
-            return self._send(fault or 404)
+            return self._send(fault or 404, {"Retry-After": 7} if fault == 429 else {})
         if fault and fault.startswith("http"):
-            return self._send(302, headers={"Location": fault})
-        start = int(re.search(r"\d+", self.headers["Range"] or "0")[0])
-        body = file.read_bytes()[start:]
-        if fault == "corrupt":
-            body = body[:-1] + bytes([body[-1] ^ 1])
-        return self._send(206 if start else 200, body, sent=len(body) // 2 if fault == "cut" else None)
+            return self._send(302, {"Location": fault})
+        size, tag = file.stat().st_size, f'"{file.stat().st_mtime_ns}"'
+        if self.headers["If-Match"] not in (None, tag):
+            return self._send(412)
+        asked = hub.takes_ranges and re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")
+        start, end = (int(asked[1]), int(asked[2]) + 1) if asked else (0, size)
+        headers = {"Content-Length": end - start} | ({"ETag": tag} if hub.has_versions else {})
+        self._begin(
+            206 if asked else 200, headers | ({"Content-Range": f"bytes {start}-{end - 1}/{size}"} if asked else {})
+        )
+        end = (start + end) // 2 if fault in ("cut", "stall") else end
+        with file.open("rb") as source, contextlib.suppress(OSError):
+            source.seek(start)
+            while piece := source.read(min(2**18, end - source.tell())):
+                while hub.allowance is not None and sum(hub.sent) >= hub.allowance:
+                    time.sleep(0.02)
+                hub.sent.append(len(piece))
+                self.wfile.write(piece[:-1] + bytes([piece[-1] ^ 1]) if fault == "corrupt" else piece)
+            if fault == "stall":
+                self.rfile.read(1)  # Until the client hangs up.
+        return None
 
-    def _send(self, status, body=b"{}", code=None, headers=None, sent=None):
+    def _send(self, status, headers=None, body=None):
+        content = json.dumps(body).encode()
+        self._begin(status, {"Content-Length": len(content), **(headers or {})})
+        self.wfile.write(content)
+
+    def _begin(self, status, headers):
         self.send_response(status)
-        for name, value in {"Content-Length": len(body), "X-Error-Code": code, **(headers or {})}.items():
-            if value is not None:
-                self.send_header(name, str(value))
+        for name, value in headers.items():
+            self.send_header(name, str(value))
         self.end_headers()
-        self.wfile.write(body[:sent])
-
-
-if __name__ == "__main__":
-    Hub(sys.argv[1], (sys.argv[2], int(sys.argv[3]))).serve_forever()

@@ -2,14 +2,21 @@
 
 import functools
 import shutil
+import struct
+
+import pytest
 
 from modelserver_core.resource import Spec
+from modelserver_core.status import Failure
 from modelserver_serving.weights import converter
 from modelserver_serving.weights.cache import Cache, key_of
 from modelserver_serving.weights.obtain import obtain
 from tests.support.machine import DEV_CACHE, MODEL_CACHE
 from tests.support.manifests import SMOLLM2
 
+# A real header, with no tensors and one key, before a megabyte of filler.
+GGUF = b"GGUF" + struct.pack("<IQQQ20sIQ5s", 3, 0, 1, 20, b"general.architecture", 8, 5, b"llama")
+GGUF += bytes(range(251)) * 4000
 _SMALL = {"vocab_size": 49152, "hidden_size": 64, "num_hidden_layers": 4, "initializer_range": 0.2}
 _ATTENTION = _SMALL | {"intermediate_size": 128, "num_attention_heads": 2, "num_key_value_heads": 1}
 _ATTENTION |= {"max_position_embeddings": 512}
@@ -33,6 +40,12 @@ def no_progress(*_):
 
 def spec_of(model=SMOLLM2, **fields):
     return Spec.model_validate({"model": str(model), **fields})
+
+
+def failure(function, *arguments, **fields):
+    with pytest.raises(Failure) as caught:
+        function(*arguments, **fields)
+    return caught.value.problem
 
 
 def weights(model=SMOLLM2, **fields):

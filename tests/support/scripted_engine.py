@@ -11,7 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
-from modelserver_serving.runners.interface import Generator, Shape, TokenTable
+from modelserver_core.sizing import Shape
+from modelserver_serving.runners.interface import Generator, TokenTable
 
 CONTROL = ["<s>", "<|im_start|>", "<|im_end|>"]
 BOS, _, END = range(256, 259)

@@ -26,6 +26,9 @@ spec:
     - name: Backend
       type: string
       jsonPath: .status.resolved.backend
+    - name: Download
+      type: string
+      jsonPath: .status.download.summary
     - name: URL
       type: string
       jsonPath: .status.url
@@ -49,9 +52,10 @@ spec:
             properties:
               model:
                 description: 'Where the weights are: `hf://org/repo[@revision][/file.gguf]`, `org/repo[:Q4_K_M]`,
-                  a huggingface.co address, the http(s) address of a GGUF file, or a path.'
+                  a huggingface.co address, the http(s) address of a GGUF file, `s3://bucket/path`, `pvc://claim/path`,
+                  `oci://image`, or a path.'
                 maxLength: 4096
-                pattern: ^[ \t\r\n]*(?:hf://([A-Za-z0-9][A-Za-z0-9_.-]*/[A-Za-z0-9_][A-Za-z0-9_.-]*)(?:@([^/:\s]+))?(?::([A-Za-z0-9_]+)|/([^\r\n]*))?|([A-Za-z0-9][A-Za-z0-9_.-]*/[A-Za-z0-9_][A-Za-z0-9_.-]*)(?::([A-Za-z0-9_]+))?|https?://(?:[^/@\s\[\]]+@)?(?:[A-Za-z0-9_.-]+|\[[0-9A-Fa-f:]+\])(?::[0-9]{1,5})?/[^\r\n]+|(?:/|\./|\.\./|~/)[^\r\n]*)[
+                pattern: ^[ \t\r\n]*(?:hf://([A-Za-z0-9][A-Za-z0-9_.-]*/[A-Za-z0-9_][A-Za-z0-9_.-]*)(?:@([^/:\s]+))?(?::([A-Za-z0-9_]+)|/([^\r\n]*))?|([A-Za-z0-9][A-Za-z0-9_.-]*/[A-Za-z0-9_][A-Za-z0-9_.-]*)(?::([A-Za-z0-9_]+))?|https?://(?:[^/@\s\[\]]+@)?(?:[A-Za-z0-9_.-]+|\[[0-9A-Fa-f:]+\])(?::[0-9]{1,5})?/[^\r\n]+|s3://([A-Za-z0-9][A-Za-z0-9_.-]*)(?:/([^\r\n]*))?|pvc://([a-z0-9](?:[a-z0-9.-]*[a-z0-9])?)(?:/([^\r\n]*))?|oci://(?:((?:[A-Za-z0-9_.-]+|\[[0-9A-Fa-f:]+\])(?::[0-9]{1,5})?)/)?([a-z0-9][a-z0-9_./-]*)(?::([A-Za-z0-9_][A-Za-z0-9_.-]*))?(?:@(sha256:[0-9a-f]{64}))?/?|(?:/|\./|\.\./|~/)[^\r\n]*)[
                   \t\r\n]*$
                 type: string
               download:
@@ -66,7 +70,7 @@ spec:
                     required: &id001
                     - name
                     type: object
-                    description: A Secret whose keys become the download's environment, such as `HF_TOKEN`.
+                    description: A Secret whose keys become the download's environment, such as `HF_TOKEN` or `AWS_ACCESS_KEY_ID`.
                   sha256:
                     pattern: ^[0-9a-fA-F]{64}$
                     type: string
@@ -273,7 +277,38 @@ spec:
                       pattern: ^\+?([0-9]+(?:\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]{1,2})?$
                       x-kubernetes-int-or-string: true
                 type: object
-                description: Requests and limits, as on a container.
+                description: Requests and limits, as on a container. What is left out is computed from the model.
+              storage:
+                properties:
+                  claimName:
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                    type: string
+                    description: A PersistentVolumeClaim of yours. It is never changed or deleted.
+                  size:
+                    minimum: 0
+                    pattern: ^\+?([0-9]+(?:\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]{1,2})?$
+                    x-kubernetes-int-or-string: true
+                    description: The size of a claim to make, which lasts until the ModelServer is deleted.
+                  storageClassName:
+                    maxLength: 253
+                    type: string
+                    description: 'That claim''s class. Default: the chart''s, else the cluster''s.'
+                  accessMode:
+                    enum:
+                    - ReadWriteOnce
+                    - ReadWriteMany
+                    - ReadWriteOncePod
+                    type: string
+                    description: 'That claim''s access mode. Default: ReadWriteOnce, which keeps all replicas on
+                      one node.'
+                type: object
+                x-kubernetes-validations:
+                - message: storage takes either claimName, or size with storageClassName and accessMode
+                  rule: 'has(self.claimName) ? !has(self.size) && !has(self.storageClassName) && !has(self.accessMode)
+                    : has(self.size)'
+                description: 'Where downloaded weights are kept. Default: the node''s cache if the chart has one,
+                  else with the pod.'
               auth:
                 properties:
                   secretRef:
@@ -505,10 +540,57 @@ spec:
                   commit:
                     pattern: ^[0-9a-f]{40}$
                     type: string
-                    description: The Hub commit that was fetched.
+                    description: The Hub commit that every replica serves.
+                  digest:
+                    pattern: ^sha256:[0-9a-f]{64}$
+                    type: string
+                    description: 'What every replica serves, for other sources: an image''s digest, or one over
+                      the files'' sizes and versions.'
                 required:
                 - backend
                 type: object
                 description: What `spec.model` turned out to be.
+              sizing:
+                properties:
+                  contextLength:
+                    type: integer
+                    description: The context that this memory is expected to give.
+                  requests:
+                    description: 'Each replica''s requests: yours, and those computed from the model.'
+                    type: object
+                    additionalProperties:
+                      type: string
+                  limits:
+                    description: 'Each replica''s limits: yours, and those computed from the model.'
+                    type: object
+                    additionalProperties:
+                      type: string
+                type: object
+                description: What each replica is given.
+              download:
+                properties:
+                  percent:
+                    maximum: 100
+                    minimum: 0
+                    type: integer
+                    description: The share that has arrived.
+                  bytesPerSecond:
+                    description: The recent speed.
+                    maximum: 1125899906842624
+                    minimum: 0
+                    type: integer
+                  secondsLeft:
+                    maximum: 2147483647
+                    minimum: 0
+                    type: integer
+                    description: The time left at that speed.
+                  summary:
+                    description: All three, in words.
+                    type: string
+                required:
+                - bytesPerSecond
+                - summary
+                type: object
+                description: The progress of the download, while there is one.
             type: object
             description: What the operator last saw.

@@ -5,16 +5,9 @@ from concurrent.futures import CancelledError, ThreadPoolExecutor
 
 import numpy as np
 
+from modelserver_core.sizing import MAX_PASSAGES, PASSAGE_TOKENS
 from modelserver_serving.engine.messages import Embed, Rerank
-from modelserver_serving.runners.interface import (
-    MAX_PASSAGES,
-    PASSAGE_TOKENS,
-    BadInput,
-    Floats,
-    Passage,
-    Scorer,
-    Tokenizer,
-)
+from modelserver_serving.runners.interface import BadInput, Floats, Passage, Scorer, Tokenizer
 
 # No tokenizer makes a token of more text than this on average, so a longer text need not be read to its end.
 _CHARACTERS_PER_TOKEN = 64

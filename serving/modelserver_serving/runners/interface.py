@@ -7,14 +7,12 @@ from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from modelserver_core.sizing import Shape
+
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
 
 Floats = NDArray[np.float32]
-
-# Bounds on one batch for an encoder. A single passage may be longer.
-MAX_PASSAGES = 32
-PASSAGE_TOKENS = 512
 
 
 class BadInput(Exception):
@@ -35,21 +33,6 @@ class Chunk(NamedTuple):
     """How many of the last tokens need logits."""
     cells: list[int]
     """The cache cell of each position of the sequence, at least to the end of this chunk."""
-
-
-@dataclass(frozen=True)
-class Shape:
-    context_length: int
-    concurrency: int
-    cache_tokens: int
-    sequences: int
-    """Sequences that the cache can hold, running and idle. More than `concurrency`."""
-    batch_tokens: int
-    batch_outputs: int
-    rewinds: bool = True
-    """Whether a sequence can be cut back. A recurrent state cannot."""
-    shares_cells: bool = True
-    """Whether a copied prefix takes no room of its own."""
 
 
 class Runner(Protocol):

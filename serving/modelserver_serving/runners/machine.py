@@ -3,21 +3,13 @@
 import math
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
 from modelserver_core.quantity import parse_quantity
 from modelserver_core.resource import Spec
-
-
-@dataclass(frozen=True)
-class Allowance:
-    threads: int
-    memory: int
-    memory_is_limit: bool
-    """True for a limit that is ours alone; false for what happens to be free on a shared machine."""
+from modelserver_core.sizing import Allowance
 
 
 def measure(spec: Spec, root: Path = Path("/")) -> Allowance:

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from modelserver_core.status import Failure
+from modelserver_serving.weights.obtain import disk_full
 
 log = logging.getLogger(__name__)
 
@@ -83,6 +85,8 @@ def _failure(code: int, output: str) -> Failure:
     if code < 0:
         return Failure("ConversionFailed", f"The converter was killed by signal {-code}: it may need more memory.")
     cause = next((line.strip() for line in reversed(output.splitlines()) if line.strip()), "no output")
+    if "No space left" in output or re.search(r"\d+ requested and \d+ written|iostream error", cause):
+        return disk_full("No space is left for the converted model")
     if "is not supported" in cause:
         return Failure(
             "UnsupportedArchitecture",

@@ -5,7 +5,7 @@ import os
 import runpy
 import sys
 
-_WRITTEN_DIRECTLY = ("auto", "F32", "F16", "BF16", "Q8_0")
+from modelserver_core.footprint import WRITTEN_DIRECTLY
 
 
 def _refuse_network(event: str, _: tuple[object, ...]) -> None:
@@ -31,7 +31,7 @@ def _quantize(source: str, quantization: str, target: str) -> None:
 
 def main(converter: str, quantization: str) -> None:
     sys.addaudithook(_refuse_network)
-    if quantization in _WRITTEN_DIRECTLY:
+    if quantization in ("auto", *WRITTEN_DIRECTLY):
         _convert(converter, quantization.lower(), "model.gguf")
     else:
         _convert(converter, "auto", "full.gguf")

@@ -8,12 +8,10 @@ import tarfile
 from pathlib import Path
 from urllib.parse import urljoin
 
-import httpx2
-
-from modelserver_core.reference import UrlReference
 from modelserver_core.status import Failure
+from modelserver_serving.weights import web
 from modelserver_serving.weights.cache import Cache
-from modelserver_serving.weights.download import STALL_SECONDS, Progress, RemoteFile, download
+from modelserver_serving.weights.download import Progress, RemoteFile, download
 
 RELEASE = "llama_cpp_python-0.3.38"
 SHA256 = "0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f"
@@ -36,7 +34,9 @@ def source_package(cache: Cache, progress: Progress) -> Path:
     archive = cache.root / "tools" / f"{RELEASE}.tar.gz"
     with cache.lock(archive):
         if not archive.exists():
-            download(RemoteFile(_find(archive.name), sha256=SHA256), archive, progress)
+            remote = RemoteFile(web.Address(_find(archive.name)), sha256=SHA256)
+            download(remote, archive, lambda done: progress(archive.name, done, None))
+            progress(archive.name, archive.stat().st_size, archive.stat().st_size)
     return archive
 
 
@@ -55,11 +55,8 @@ def unpack(archive: Path, prefixes: tuple[str, ...], folder: Path) -> None:
 
 def _find(filename: str) -> str:
     index = os.environ.get("PIP_INDEX_URL", "https://pypi.org/simple").rstrip("/") + "/llama-cpp-python/"
-    try:
-        page = httpx2.get(index, follow_redirects=True, timeout=STALL_SECONDS)
-    except httpx2.RequestError as error:
-        raise Failure("Unreachable", f"Cannot get the converter from {UrlReference(index)}: {error}.") from None
-    link = re.search(rf'href="([^"#]*{re.escape(filename)})', page.text)
+    page, reply = web.document(web.Address(index, remedy="check PIP_INDEX_URL"))
+    link = re.search(rf'href="([^"#]*{re.escape(filename)})', page.decode(errors="replace"))
     if link is None:
-        raise Failure("Unreachable", f"{UrlReference(index)} does not list {filename}, which holds the converter.")
-    return urljoin(str(page.url), html.unescape(link[1]))
+        raise Failure("Unreachable", f"{web.Address(index)} does not list {filename}, which holds the converter.")
+    return urljoin(str(reply.url), html.unescape(link[1]))

@@ -5,14 +5,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
+from modelserver_core.footprint import BITS
 from modelserver_core.resource import Spec
 from modelserver_core.status import Failure
-
-# The formats that need no importance matrix.
-CONVERTIBLE = (
-    *("F32", "F16", "BF16", "Q8_0", "Q6_K", "Q5_K_M", "Q5_K_S", "Q5_1", "Q5_0", "Q4_K_M", "Q4_K_S"),
-    *("Q4_1", "Q4_0", "IQ4_NL", "IQ4_XS", "Q3_K_L", "Q3_K_M", "Q3_K_S", "Q2_K"),
-)
 
 _SPLIT = re.compile(r"-\d{5}-of-\d{5}(?=\.gguf$)")
 # Data only: never Python and never a pickle. Numbered folders hold sentence-transformers modules.
@@ -29,7 +24,16 @@ class Selection:
 
 def select(spec: Spec, paths: Iterable[str], within: str = "") -> Selection:
     """Pick from `paths`. `within` is the file or folder among them that the reference names."""
-    paths = sorted(paths)
+    selection = _select(spec, sorted(paths), within)
+    if spec.download.sha256 and len(selection.files) > 1:
+        raise Failure(
+            "InvalidSpec",
+            f"spec.download.sha256 checks one GGUF file, and this model has {len(selection.files)} files: remove it.",
+        )
+    return selection
+
+
+def _select(spec: Spec, paths: list[str], within: str) -> Selection:
     if within.lower().endswith(".gguf"):
         parts = _ggufs(paths).get(_SPLIT.sub("", within))
         if not parts:
@@ -48,10 +52,10 @@ def select(spec: Spec, paths: Iterable[str], within: str = "") -> Selection:
     tag = re.compile(rf"(^|[-_./]){quantization}[-./]", re.IGNORECASE)
     fitting = {name: parts for name, parts in ggufs.items() if not quantization or tag.search(name)}
     if checkpoint and not (quantization and fitting):
-        if quantization and quantization not in CONVERTIBLE:
+        if quantization and quantization not in BITS:
             raise Failure(
                 "UnknownQuantization",
-                f"Cannot convert to {quantization}: choose one of {', '.join(CONVERTIBLE)}.",
+                f"Cannot convert to {quantization}: choose one of {', '.join(BITS)}.",
             )
         return Selection("convert", checkpoint, folder)
     if len(fitting) == 1:
@@ -73,6 +77,9 @@ def select(spec: Spec, paths: Iterable[str], within: str = "") -> Selection:
 def _gguf(spec: Spec, parts: list[str]) -> Selection:
     if spec.backend == "transformers":
         raise Failure("NotAModel", f"{spec.reference} is GGUF, which needs the llama-cpp backend: remove spec.backend.")
+    if (split := _SPLIT.search(parts[0])) and len(parts) != int(split[0][-5:]):
+        message = f"{spec.reference} has {len(parts)} of the {int(split[0][-5:])} parts of {parts[0]}: add the others."
+        raise Failure("ModelNotFound", message)
     return Selection("serve-gguf", parts)
 
 

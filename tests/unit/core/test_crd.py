@@ -47,7 +47,7 @@ def test_example_is_valid(example):
 
 def test_chart_offers_defaults_for_exactly_the_pod_fields():
     values = json.loads((ROOT / "charts/modelserver/values.schema.json").read_text())
-    assert set(values["properties"]["modelDefaults"]["properties"]) == {
+    assert set(values["properties"]["modelDefaults"]["properties"]) - {"storageClassName"} == {
         field.alias for field in Pod.model_fields.values()
     }
 

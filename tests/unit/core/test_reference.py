@@ -4,7 +4,15 @@ import pytest
 
 from modelserver_core.names import child_name
 from modelserver_core.quantity import parse_quantity
-from modelserver_core.reference import HubReference, PathReference, UrlReference, parse_reference
+from modelserver_core.reference import (
+    ClaimReference,
+    HubReference,
+    ImageReference,
+    PathReference,
+    S3Reference,
+    UrlReference,
+    parse_reference,
+)
 
 
 @pytest.mark.parametrize(
@@ -22,6 +30,13 @@ from modelserver_core.reference import HubReference, PathReference, UrlReference
             HubReference("org/repo", "main", "a b.gguf"),
         ),
         ("https://example.com/a.gguf?sig=1", UrlReference("https://example.com/a.gguf?sig=1")),
+        ("hf://org/repo/a.gguf?download=true", HubReference("org/repo", "main", "a.gguf")),
+        ("s3://bucket/a b/", S3Reference("bucket", "a b")),
+        ("pvc://claim", ClaimReference("claim")),
+        ("oci://ai/smollm2:135M", ImageReference("docker.io", "ai/smollm2", "135M")),
+        ("oci://model", ImageReference("docker.io", "library/model", "latest")),
+        ("oci://localhost:5000/a/b/", ImageReference("localhost:5000", "a/b", "latest")),
+        ("oci://quay.io/a:v1@sha256:" + "0" * 64, ImageReference("quay.io", "a", "sha256:" + "0" * 64)),
         ("./models/a.gguf", PathReference("./models/a.gguf")),
     ],
 )

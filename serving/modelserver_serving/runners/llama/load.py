@@ -4,16 +4,16 @@ from pathlib import Path
 
 import llama_cpp
 
+from modelserver_core import sizing
 from modelserver_core.resource import Spec, Task
+from modelserver_core.sizing import Allowance
 from modelserver_core.status import Failure
-from modelserver_serving.runners import sizing
 from modelserver_serving.runners.interface import Generator, Model, Scorer
 from modelserver_serving.runners.llama import library
 from modelserver_serving.runners.llama.encoder import LlamaEncoder
 from modelserver_serving.runners.llama.library import Context, Handle
 from modelserver_serving.runners.llama.runner import LlamaRunner
 from modelserver_serving.runners.llama.tokenizer import LlamaTokenizer
-from modelserver_serving.runners.machine import Allowance
 from modelserver_serving.runners.sentence_model import read_sentence_model
 
 # ggml's numbers for its types.
@@ -23,8 +23,6 @@ _POOLINGS = {
     "cls": llama_cpp.LLAMA_POOLING_TYPE_CLS,
     "last": llama_cpp.LLAMA_POOLING_TYPE_LAST,
 }
-# Both Python processes, with the vocabulary in each.
-_PROCESS_BYTES = 200 * sizing.MIB
 
 
 def load(spec: Spec, path: Path, source: Path | None, allowance: Allowance) -> Model:
@@ -52,16 +50,19 @@ def load(spec: Spec, path: Path, source: Path | None, allowance: Allowance) -> M
 
     # A GPU that was not asked for, such as a Mac's, is shared with other programs and often with the system's memory.
     owns_gpu = on_gpu and spec.resources.wants_gpu
-    batch = sizing.batch_tokens(spec, owns_gpu)
-    needs = _needs(model, _params(spec, allowance), tokenizer.size, batch)
-    # Activations of one step, measured at under a hundred floats a token and channel.
-    buffers = batch * llama_cpp.llama_model_n_embd(model) * 256
+    masks = sizing.mask_bytes(
+        spec, llama_cpp.llama_model_n_head(model), llama_cpp.llama_model_n_swa(model) > 0, owns_gpu
+    )
+    needs = _needs(model, _params(spec, allowance), tokenizer.size, masks)
+    buffers = sizing.step_bytes(spec, llama_cpp.llama_model_n_embd(model), owns_gpu)
     layers = llama_cpp.llama_model_n_layer(model)
     host_share = max(0, 1 - (spec.engine.gpu_layers or layers) / layers) if owns_gpu else 1
     rooms = [int(sum(gpu.free_bytes for gpu in library.gpus()) * 0.9) - buffers] if on_gpu else []
     if host_share:
         weights = int(llama_cpp.llama_model_size(model) * host_share)
-        rooms.append(int(sizing.host_room(allowance, weights + buffers + _PROCESS_BYTES) / host_share))
+        rooms.append(
+            int(sizing.host_room(allowance, weights + buffers + sizing.PROCESS_BYTES["llama-cpp"]) / host_share)
+        )
     shape = sizing.fit(spec, needs, min(rooms), owns_gpu)
     return Generator(LlamaRunner(model, _params(spec, allowance), shape), tokenizer, device)
 
@@ -84,7 +85,7 @@ def _task(model: Handle) -> Task:
     return "embed" if is_encoder else "generate"
 
 
-def _needs(model: Handle, params: llama_cpp.llama_context_params, vocabulary_size: int, batch: int) -> sizing.Needs:
+def _needs(model: Handle, params: llama_cpp.llama_context_params, vocabulary_size: int, masks: int) -> sizing.Needs:
     """Weigh the cache of a tiny context, which is right for every architecture where a formula is not."""
     params.n_ctx, params.n_batch, params.n_ubatch = 256, 16, 16
     context = Context(model, params)
@@ -94,13 +95,10 @@ def _needs(model: Handle, params: llama_cpp.llama_context_params, vocabulary_siz
         sizes.append(llama_cpp.llama_state_seq_get_size(context.handle, 0))
     context.close()
     recurrent = llama_cpp.llama_model_is_recurrent(model) or llama_cpp.llama_model_is_hybrid(model)
-    # A step also holds a mask, or two, over the whole cache and, without flash attention, every head's scores.
-    pair_bytes = 2 if params.flash_attn_type else 4 + 4 * llama_cpp.llama_model_n_head(model)
-    step_bytes = batch * (pair_bytes + 4 * bool(llama_cpp.llama_model_n_swa(model)))
     return sizing.Needs(
         llama_cpp.llama_model_n_ctx_train(model),
         vocabulary_size,
-        token_bytes=sizes[1] - sizes[0] + step_bytes,
+        token_bytes=sizes[1] - sizes[0] + masks,
         state_bytes=sizes[0] if recurrent else 0,
         rewinds=not recurrent,
     )

@@ -6,7 +6,8 @@ from itertools import accumulate
 import llama_cpp
 import numpy as np
 
-from modelserver_serving.runners.interface import Chunk, Floats, Shape
+from modelserver_core.sizing import Shape
+from modelserver_serving.runners.interface import Chunk, Floats
 from modelserver_serving.runners.llama.library import Context, Handle
 
 

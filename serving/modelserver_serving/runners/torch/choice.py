@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from modelserver_serving.runners.interface import Chunk, Floats, Runner, Shape
-from modelserver_serving.runners.sizing import DEFAULT_CONTEXT_CAP, Needs
+from modelserver_core.sizing import DEFAULT_CONTEXT_CAP, GATHER_FACTOR, Needs, Shape
+from modelserver_serving.runners.interface import Chunk, Floats, Runner
 from modelserver_serving.runners.torch.packed import PackedRunner, Unsupported
 from modelserver_serving.runners.torch.separate import SeparateRunner
 
@@ -44,8 +44,7 @@ def choose_runner(model: Any, tokens: list[int], fit: Callable[[Needs], Shape]) 
         log.info("This model runs one sequence at a time, since %s", error)
         model.set_attn_implementation(attention)
     else:
-        # An attention call makes a copy of at most one layer's cells.
-        packed.resize(fit(replace(needs, token_bytes=int(packed.token_bytes * 1.15))))
+        packed.resize(fit(replace(needs, token_bytes=int(packed.token_bytes * GATHER_FACTOR))))
         return packed
 
     separate = SeparateRunner(model, _TRIAL_SHAPE)

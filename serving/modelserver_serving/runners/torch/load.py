@@ -7,11 +7,11 @@ from typing import Any
 import torch
 import transformers
 
+from modelserver_core import sizing
 from modelserver_core.resource import Spec, Task
+from modelserver_core.sizing import Allowance
 from modelserver_core.status import Failure
-from modelserver_serving.runners import sizing
 from modelserver_serving.runners.interface import Generator, Model, Scorer
-from modelserver_serving.runners.machine import Allowance
 from modelserver_serving.runners.sentence_model import is_sentence_model, read_json, read_sentence_model
 from modelserver_serving.runners.torch.choice import choose_runner, trained_context
 from modelserver_serving.runners.torch.encoder import TransformersEncoder
@@ -25,8 +25,6 @@ _CLASSES = {
     "rerank": "AutoModelForSequenceClassification",
 }
 _SAFELY: dict[str, Any] = {"trust_remote_code": False, "local_files_only": True}
-# Both Python processes, with torch and transformers imported.
-_PROCESS_BYTES = 600 * sizing.MIB
 
 
 def load(spec: Spec, path: Path, source: Path | None, allowance: Allowance) -> Model:
@@ -55,11 +53,13 @@ def load(spec: Spec, path: Path, source: Path | None, allowance: Allowance) -> M
         encoder = TransformersEncoder(model, tokenizer, length, pooling, sentence.projections)
         return Scorer(encoder, tokenizer, device, task, sentence.normalizes)
 
-    buffers = sizing.batch_tokens(spec, on_gpu) * model.get_input_embeddings().weight.shape[1] * 256
+    buffers = sizing.step_bytes(spec, model.get_input_embeddings().weight.shape[1], on_gpu)
     if on_gpu:
         room = int(torch.cuda.mem_get_info()[0] * 0.9) - buffers
     else:
-        room = sizing.host_room(allowance, model.get_memory_footprint() + buffers + _PROCESS_BYTES)
+        room = sizing.host_room(
+            allowance, model.get_memory_footprint() + buffers + sizing.PROCESS_BYTES["transformers"]
+        )
     sample = tokenizer.encode("The quick brown fox jumps over the lazy dog, twice.", True)
     runner = choose_runner(model, sample, lambda needs: sizing.fit(spec, needs, room, on_gpu))
     return Generator(runner, tokenizer, device)
@@ -121,5 +121,5 @@ def _dtype(spec: Spec, config: Any, path: Path, allowance: Allowance, on_gpu: bo
     if any(abilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16")):
         return torch.bfloat16
     # Without those instructions float32 reads prompts several times faster, if twice the size fits.
-    doubled = 2 * sum(file.stat().st_size for file in path.glob("model*.safetensors"))
-    return torch.float32 if doubled * 1.5 + _PROCESS_BYTES < allowance.memory else torch.bfloat16
+    size = sum(file.stat().st_size for file in path.glob("model*.safetensors"))
+    return torch.float32 if sizing.float32_memory(size) <= allowance.memory else torch.bfloat16

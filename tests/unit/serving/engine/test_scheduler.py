@@ -7,12 +7,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from modelserver_core.sizing import Shape
 from modelserver_serving.engine import messages as m
 from modelserver_serving.engine.job import Job
 from modelserver_serving.engine.pace import PAUSE_SECONDS
 from modelserver_serving.engine.sampling import Sampler
 from modelserver_serving.engine.scheduler import Scheduler
-from modelserver_serving.runners.interface import Shape, TokenTable
+from modelserver_serving.runners.interface import TokenTable
 
 WIDTH = 7
 TABLE = TokenTable([b"x"] * WIDTH, [], [], [], None, False, {}, {})

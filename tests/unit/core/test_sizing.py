@@ -3,9 +3,9 @@ import os
 import psutil
 import pytest
 
+from modelserver_core.sizing import MIB, Needs, fit
 from modelserver_core.status import Failure
 from modelserver_serving.runners.machine import measure
-from modelserver_serving.runners.sizing import MIB, Needs, fit
 from tests.support.models import spec_of
 
 V2 = {"proc/self/cgroup": "0::/pod/container\n"}

@@ -1,0 +1,128 @@
+"""Estimates a model's memory, disk and cores from its headers. `make bench` checks these against real peaks."""
+
+import math
+from dataclasses import dataclass
+
+from modelserver_core import sizing
+from modelserver_core.quantity import parse_quantity
+from modelserver_core.resolution import Resolution
+from modelserver_core.resource import Spec
+from modelserver_core.sizing import MIB, Allowance, Needs
+from modelserver_core.status import Failure
+
+# Bits for each weight in the formats that we convert to. They are those that need no importance matrix.
+BITS = {
+    **{"F32": 32.0, "F16": 16.0, "BF16": 16.0, "Q8_0": 8.5, "Q6_K": 6.6, "Q5_K_M": 5.8, "Q5_K_S": 5.6, "Q5_1": 6.0},
+    **{"Q5_0": 5.5, "Q4_K_M": 4.9, "Q4_K_S": 4.7, "Q4_1": 5.0, "Q4_0": 4.6, "IQ4_NL": 4.6, "IQ4_XS": 4.4},
+    **{"Q3_K_L": 4.3, "Q3_K_M": 4.0, "Q3_K_S": 3.6, "Q2_K": 3.2},
+}
+# The converter writes these itself. The others are quantized from a whole copy at full precision.
+WRITTEN_DIRECTLY = ("F32", "F16", "BF16", "Q8_0")
+DOWNLOAD_MEMORY = 192 * MIB
+_CONVERTER_BYTES = 640 * MIB
+_CUDA_BYTES = 2048 * MIB
+_SPARE_DISK = 128 * MIB
+_MOST_CORES = 8
+_NO_BOUND = 2**60
+
+
+@dataclass(frozen=True)
+class Footprint:
+    memory: int
+    is_bound: bool
+    """Whether `memory` is known well enough to be a limit."""
+    fetch_memory: int
+    disk: int
+    cores: int
+    context_length: int | None
+
+
+def estimate(spec: Spec, model: Resolution) -> Footprint:
+    """Raises Failure if the model cannot work within the spec's own limits."""
+    given = spec.resources.limits.get("memory")
+    limit = _NO_BOUND if given is None else int(parse_quantity(given))
+    architecture, gpu = model.architecture, spec.resources.wants_gpu
+    generates = architecture.generates if spec.task == "auto" else spec.task == "generate"
+    is_known = architecture.width and architecture.trained_context
+    is_known = is_known and (not generates or architecture.token_values or architecture.state_values)
+
+    value_bytes = _value_bytes(spec, model, limit)
+    weights = _served_bytes(spec, model, value_bytes)
+    taken = weights + sizing.PROCESS_BYTES[model.resolved.backend]
+    fetch = _CONVERTER_BYTES + 16 * model.largest_tensor if model.converts else DOWNLOAD_MEMORY
+    context: int | None = None
+    if gpu or not is_known:
+        # The engine fits itself to the GPU, or to what it finds, and only it can say what is too little.
+        least, memory = 0, taken + (_CUDA_BYTES if gpu else weights // 4)
+    elif generates:
+        least, memory, context = _generator(spec, model, taken, value_bytes, limit)
+    else:
+        context = sizing.encoder_context(spec, architecture.trained_context, architecture.usual_context)
+        batch = max(context, sizing.PASSAGE_TOKENS)
+        least, memory = taken, taken + 4 * batch * (32 * architecture.width + 2 * batch)
+    if value_bytes == 4 and _could_widen(spec, model):
+        memory = max(memory, sizing.float32_memory(model.file_bytes))
+
+    if (needed := max(least, fetch)) > limit:
+        purpose = "Converting this model" if fetch > least and model.converts else "This model"
+        raise Failure(
+            "InsufficientMemory",
+            f"{purpose} needs a memory limit of {mebibytes(needed)} at least, and has {given}: raise or remove "
+            "spec.resources.limits.memory, lower spec.contextLength, or choose a smaller GGUF file.",
+        )
+    disk = model.download_bytes + _SPARE_DISK
+    if model.converts:
+        disk += weights + model.file_bytes * (spec.wanted_quantization not in (None, *WRITTEN_DIRECTLY))
+    # Half of a node at most, so that the pod finds room, and so does its replacement.
+    cores = max(1, min(2 if gpu else 1 + math.ceil(weights / 2**30), _MOST_CORES, model.node_cores // 2))
+    return Footprint(min(memory, limit), bool(is_known) and not gpu, fetch, disk, cores, context)
+
+
+def mebibytes(size: int) -> str:
+    return f"{math.ceil(size / MIB)}Mi"
+
+
+def _generator(spec: Spec, model: Resolution, taken: int, value_bytes: int, limit: int) -> tuple[int, int, int | None]:
+    """The least memory, the memory for the engine's defaults, and the context that `limit` allows."""
+    architecture = model.architecture
+    if model.resolved.backend == "llama-cpp":
+        token_bytes = architecture.token_values * BITS[(spec.engine.kv_cache_type or "f16").upper()] / 8
+        token_bytes += sizing.mask_bytes(spec, architecture.heads, architecture.has_window, False)
+    else:
+        token_bytes = architecture.token_values * value_bytes * sizing.GATHER_FACTOR
+    context, vocabulary = architecture.trained_context, architecture.vocabulary_size
+    needs = Needs(context, vocabulary, math.ceil(token_bytes), 4 * architecture.state_values)
+    taken += sizing.step_bytes(spec, architecture.width, False)
+    try:
+        shape = sizing.fit(spec, needs, sizing.host_room(Allowance(1, limit, True), taken), False)
+    except sizing.TooLittleMemory as error:
+        return limit + math.ceil(error.missing / sizing.USABLE_SHARE) + 1, limit, None
+    room = sizing.room_for(sizing.fit(spec, needs, _NO_BOUND, False), needs)
+    return 0, math.ceil((taken + room) / sizing.USABLE_SHARE) + 1, shape.context_length
+
+
+def _could_widen(spec: Spec, model: Resolution) -> bool:
+    is_half = model.file_bytes < 3 * model.parameters
+    return model.resolved.backend == "transformers" and spec.engine.dtype == "auto" and is_half
+
+
+def _value_bytes(spec: Spec, model: Resolution, limit: int) -> int:
+    """The size of a number on the transformers backend, as that will choose it."""
+    if _could_widen(spec, model):
+        is_slow = not model.node_has_bfloat16 and not spec.resources.wants_gpu
+        return 4 if is_slow and sizing.float32_memory(model.file_bytes) <= limit else 2
+    return 4 if spec.engine.dtype in ("auto", "float32") else 2
+
+
+def _served_bytes(spec: Spec, model: Resolution, value_bytes: int) -> int:
+    if model.resolved.backend == "transformers":
+        return model.parameters * value_bytes
+    if not model.converts:
+        return model.file_bytes
+    quantization = spec.wanted_quantization or "F16"
+    bits = BITS[quantization]
+    # These formats need rows in blocks of 256, and llama.cpp gives other rows a larger one.
+    if ("_K" in quantization or "_XS" in quantization) and model.architecture.width % 256:
+        bits = min(BITS["Q8_0"], bits + 2)
+    # The embeddings keep more bits than the rest.
+    return math.ceil((model.parameters * bits + model.largest_tensor * max(0, BITS["Q8_0"] - bits)) / 8)
