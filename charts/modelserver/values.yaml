@@ -12,7 +12,21 @@ hub:
   # A mirror to use in place of https://huggingface.co.
   endpoint: ""
 
-# Defaults for every model's spec.pod, such as nodeSelector, tolerations or imagePullSecrets.
+# For every model's downloads.
+download:
+  # Such as http://proxy.example.com:3128. All who may read a model's pod can see it.
+  proxy: ""
+  # Hosts to reach directly, separated by commas.
+  noProxy: .svc,.cluster.local
+  # PEM certificates to trust besides the public ones: --set-file download.caBundle=ca.pem
+  caBundle: ""
+
+# Keeps weights on the node, for models without spec.storage. Their namespaces need the `privileged` Pod Security level.
+nodeCache:
+  enabled: false
+  path: /var/lib/modelserver
+
+# Defaults for every model's spec.pod, such as nodeSelector or tolerations, and a storageClassName for spec.storage.
 modelDefaults: {}
 
 operator:

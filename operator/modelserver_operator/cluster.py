@@ -1,7 +1,9 @@
 """Reads and writes the Kubernetes API, in plain dictionaries."""
 
 import asyncio
+import contextlib
 import json
+from dataclasses import replace
 from typing import Any
 from urllib.parse import quote
 
@@ -9,13 +11,19 @@ from kubernetes.aio.client import ApiClient
 
 from modelserver_core import names
 from modelserver_core.status import Status
-from modelserver_operator.observed import Key, Object, Observed
+from modelserver_operator import diagnosis
+from modelserver_operator.observed import REVISION_ANNOTATION, Key, Object, Observed, annotation, resolver_label
 
 _TIMEOUT_SECONDS = 30
+_LOG_SECONDS = 2
 _COLLECTIONS = {
     names.KIND: (f"/apis/{names.API_VERSION}", names.PLURAL),
     "Deployment": ("/apis/apps/v1", "deployments"),
     "ReplicaSet": ("/apis/apps/v1", "replicasets"),
+    "ControllerRevision": ("/apis/apps/v1", "controllerrevisions"),
+    "Job": ("/apis/batch/v1", "jobs"),
+    "PersistentVolumeClaim": ("/api/v1", "persistentvolumeclaims"),
+    "Event": ("/api/v1", "events"),
     "Service": ("/api/v1", "services"),
     "Pod": ("/api/v1", "pods"),
 }
@@ -34,25 +42,44 @@ class Cluster:
     async def knows_our_kind(self) -> bool:
         return await self._get(f"/apis/{names.API_VERSION}") is not None
 
-    async def observe(self, key: Key) -> Observed | None:
+    async def resource(self, key: Key) -> Object | None:
         """None if the ModelServer is gone or going: its objects follow it by their owner references."""
         resource = await self._get(_path(names.KIND, *key))
-        if resource is None or "deletionTimestamp" in resource["metadata"]:
-            return None
-        child = names.child_name(key.name)
-        deployment, service, replica_sets, pods = await asyncio.gather(
-            *(self._get(_path(kind, key.namespace, child)) for kind in ("Deployment", "Service")),
-            *(
-                self._get(_path(kind, key.namespace), labelSelector=f"{names.NAME_LABEL}={child}")
-                for kind in ("ReplicaSet", "Pod")
-            ),
+        return None if resource is None or "deletionTimestamp" in resource["metadata"] else resource
+
+    async def observe(self, resource: Object, claim_names: list[str]) -> Observed:
+        namespace, name = resource["metadata"]["namespace"], resource["metadata"]["name"]
+        child = names.child_name(name)
+        ours = f"{names.NAME_LABEL} in ({child},{resolver_label(name)})"
+        named = [("Deployment", child), ("Service", child), *(("PersistentVolumeClaim", item) for item in claim_names)]
+        listed = ("ReplicaSet", "Pod", "Job", "ControllerRevision")
+        (deployment, service, *claims), (sets, pods, jobs, revisions) = await asyncio.gather(
+            asyncio.gather(*(self._get(_path(kind, namespace, item)) for kind, item in named)),
+            asyncio.gather(*(self._list(kind, namespace, labelSelector=ours) for kind in listed)),
         )
-        assert replica_sets is not None and pods is not None
-        return Observed(resource, deployment, service, replica_sets["items"], pods["items"])
+        by_name = dict(zip(claim_names, claims, strict=True))
+        observed = Observed(resource, deployment, service, sets, pods, jobs, revisions, by_name)
+
+        warnings = []
+        for item in observed.stuck:
+            about = f"involvedObject.uid={item['metadata']['uid']},type=Warning"
+            warnings += await self._list("Event", namespace, fieldSelector=about)
+        downloading = [pod for pod in observed.pods if diagnosis.stage(pod) == "Downloading"]
+        logs = {annotation(pod, REVISION_ANNOTATION) or "": await self._fetch_log(pod) for pod in downloading[:4]}
+        return replace(observed, warnings=warnings, fetch_logs=logs)
 
     async def apply(self, item: Object, subresource: str = "") -> None:
-        path = _path(item["kind"], item["metadata"]["namespace"], item["metadata"]["name"]) + subresource
+        kind, subresource = ("Deployment", "/scale") if item["kind"] == "Scale" else (item["kind"], subresource)
+        path = _path(kind, item["metadata"]["namespace"], item["metadata"]["name"]) + subresource
         await self._request("PATCH", path, item, fieldManager="modelserver", force="true")
+
+    async def delete(self, item: Object) -> None:
+        options = {"propagationPolicy": "Background", "preconditions": {"uid": item["metadata"]["uid"]}}
+        try:
+            await self._request("DELETE", _path(item["kind"], *map(item["metadata"].get, Key._fields)), options)
+        except ApiError as error:
+            if error.status not in (404, 409):
+                raise
 
     async def write_status(self, observed: Observed, status: Status) -> None:
         wanted = status.model_dump(mode="json", exclude_none=True)
@@ -69,16 +96,33 @@ class Cluster:
                 raise
             return None
 
+    async def _list(self, kind: str, namespace: str, **query: str) -> list[Object]:
+        reply = await self._request("GET", _path(kind, namespace), None, **query)
+        return [item | {"kind": kind} for item in reply["items"]]
+
+    async def _fetch_log(self, pod: Object) -> bytes:
+        """A node that does not answer costs only the progress figure."""
+        path = _path("Pod", pod["metadata"]["namespace"], pod["metadata"]["name"]) + "/log"
+        with contextlib.suppress(ApiError, TimeoutError):
+            async with asyncio.timeout(_LOG_SECONDS):
+                return await self._exchange("GET", path, None, container="fetch", tailLines="4", limitBytes="8192")
+        return b""
+
     async def _request(self, method: str, path: str, body: Object | None, **query: str) -> Object:
-        headers = {"Accept": "application/json", "Content-Type": "application/apply-patch+yaml"}
+        reply: Object = json.loads(await self._exchange(method, path, body, **query))
+        return reply
+
+    async def _exchange(self, method: str, path: str, body: Object | None, **query: str) -> bytes:
+        kind = "application/apply-patch+yaml" if method == "PATCH" else "application/json"
+        headers = {"Accept": "application/json, */*", "Content-Type": kind}
         request = await self._client.param_serialize(
             method, path, None, list(query.items()), headers, body, auth_settings=["BearerToken"]
         )
         response: Any = await self._client.call_api(*request, _request_timeout=_TIMEOUT_SECONDS)
-        reply: Object = json.loads(await response.read())
+        content: bytes = await response.read()
         if response.status >= 400:
-            raise ApiError(response.status, reply.get("message", ""))
-        return reply
+            raise ApiError(response.status, json.loads(content).get("message", ""))
+        return content
 
 
 def _path(kind: str, namespace: str, name: str = "") -> str:

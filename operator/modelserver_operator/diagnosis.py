@@ -1,14 +1,18 @@
 """Reads what a pod is doing, and why it is stuck. What a container reports is untrusted."""
 
+import contextlib
+import json
+import re
 from typing import Literal
 
 from pydantic import ValidationError
 
-from modelserver_core.status import Problem, Resolved
+from modelserver_core.status import Problem, Transfer
 from modelserver_operator.observed import Object, condition
 
 Stage = Literal["Pending", "Downloading", "Loading", "Ready"]
 
+_OURS = ("resolve", "open-cache", "fetch", "server")
 _IMAGE_REASONS = ("ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName")
 _SETUP_REASONS = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError")
 
@@ -22,20 +26,54 @@ def stage(pod: Object) -> Stage:
     return "Downloading" if "running" in fetch.get("state", {}) else "Pending"
 
 
-def resolved(pod: Object) -> Resolved | None:
-    fetch = _container(pod, "fetch")
-    try:
-        return Resolved.model_validate_json(fetch["state"]["terminated"]["message"]) if _has_succeeded(fetch) else None
-    except (KeyError, ValidationError):
-        return None
+def result(pod: Object, name: str) -> str:
+    """What a container left when it succeeded."""
+    container = _container(pod, name)
+    return str(container["state"]["terminated"].get("message", "")) if _has_succeeded(container) else ""
+
+
+def has_damaged_weights(pod: Object) -> bool:
+    """Only a new pod runs the init container again."""
+    found = problem(pod)
+    return found is not None and found.reason == "WeightsDamaged"
+
+
+def transfer(log: bytes) -> Transfer | None:
+    for line in reversed(log.splitlines()):
+        with contextlib.suppress(ValueError, LookupError, TypeError, RecursionError):
+            return Transfer.model_validate(json.loads(line)["download"])
+    return None
+
+
+def refusal(kind: str, message: str) -> Problem:
+    """Why the API server would not take an object."""
+    # Each try has another pod's name, which would change the status each time.
+    message = re.sub(r'^.*pods "[^"]*" is forbidden: ', "", message)
+    if "quota" in message:
+        return Problem.of("QuotaExceeded", f"Raise the namespace's quota, or change spec.resources: {message}")
+    if "violates PodSecurity" in message:
+        remedy = "Change spec.pod, or the namespace's Pod Security level, from which the node cache needs an exemption"
+        return Problem.of("PodSecurityRefused", f"{remedy}: {message}")
+    return Problem.of("PodRefused" if kind == "Pod" else "ObjectRefused", f"Kubernetes refuses the {kind}: {message}")
+
+
+def warning(event: Object) -> Problem | None:
+    message = event.get("message", "")
+    if event.get("reason") == "FailedCreate":
+        return refusal("Pod", message)
+    # A kubelet that has only just heard of a pod often fails its first mount.
+    if event.get("reason") in ("FailedMount", "FailedAttachVolume") and "failed to sync" not in message:
+        return Problem.of("VolumeUnavailable", f"A volume cannot be mounted: {message}")
+    return None
 
 
 def problem(pod: Object) -> Problem | None:
-    if stage(pod) == "Ready":
+    # The resolve Job's pod has no probe, and is ready whenever it runs.
+    if stage(pod) == "Ready" and not _container(pod, "resolve"):
         return None
     if (scheduled := condition(pod, "PodScheduled")).get("reason") == "Unschedulable":
         return Problem.of("Unschedulable", f"No node has room for the pod: {scheduled.get('message', '')}")
-    container = _container(pod, "server" if stage(pod) == "Loading" else "fetch")
+    container = next((item for item in _containers(pod) if item["name"] in _OURS and not _is_done(item)), {})
     state = container.get("state", {})
     waiting = state.get("waiting", {})
     if waiting.get("reason") in _IMAGE_REASONS:
@@ -44,6 +82,8 @@ def problem(pod: Object) -> Problem | None:
             f"The node cannot get {container.get('image')}: push it to a registry and set the chart's image.registry, "
             "or load it onto the node.",
         )
+    if secret := re.fullmatch(r'secret "(.+)" not found', waiting.get("message", "")):
+        return Problem.of("SecretNotFound", f"There is no Secret {secret[1]} here: create it, and the model goes on.")
     if waiting.get("reason") in _SETUP_REASONS:
         return Problem.of("ContainerSetupFailed", f"The container cannot start: {waiting.get('message', '')}")
     # The last failure stands while the next try runs, so that the status does not flap.
@@ -61,10 +101,18 @@ def _failure(name: str, ended: Object) -> Problem:
         return Problem.of("ContainerFailed", message)
 
 
-def _container(pod: Object, name: str) -> Object:
+def _containers(pod: Object) -> list[Object]:
+    """In the order in which they run."""
     status = pod.get("status", {})
-    statuses = [*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())]
-    return next((item for item in statuses if item["name"] == name), {})
+    return [*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())]
+
+
+def _container(pod: Object, name: str) -> Object:
+    return next((item for item in _containers(pod) if item["name"] == name), {})
+
+
+def _is_done(container: Object) -> bool:
+    return container["name"] != "server" and _has_succeeded(container)
 
 
 def _has_succeeded(container: Object) -> bool:

@@ -24,7 +24,7 @@ from modelserver_operator.work_queue import WorkQueue
 log = logging.getLogger(__name__)
 
 _WORKERS = 8
-_CHILDREN = (("apps", "v1", "deployments"), ("", "v1", "services"), ("", "v1", "pods"))
+_CHILDREN = (("apps", "v1", "deployments"), ("batch", "v1", "jobs"), ("", "v1", "services"), ("", "v1", "pods"))
 _ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 
 

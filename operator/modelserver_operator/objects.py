@@ -5,9 +5,7 @@ from typing import Any
 from modelserver_core import names
 from modelserver_core.quantity import parse_quantity
 from modelserver_core.resource import Spec
-from modelserver_operator.observed import OWNER_ANNOTATION, Object
-from modelserver_operator.pod_template import digest, pod_template
-from modelserver_operator.settings import Settings
+from modelserver_operator.observed import OWNER_ANNOTATION, Object, digest
 
 _APPLIED_ANNOTATION = f"{names.GROUP}/applied"
 
@@ -16,17 +14,22 @@ def selector(name: str) -> dict[str, str]:
     return {names.NAME_LABEL: names.child_name(name)}
 
 
-def deployment(resource: Object, spec: Spec, settings: Settings) -> Object:
-    name = resource["metadata"]["name"]
+def deployment(resource: Object, spec: Spec, template: Object, can_surge: bool) -> Object:
+    # An old pod goes only once its replacement answers, unless it holds the one volume.
+    pace = {"maxSurge": "25%", "maxUnavailable": 0} if can_surge else {"maxSurge": 0, "maxUnavailable": "100%"}
     body = {
         "replicas": spec.replicas,
         "revisionHistoryLimit": 2,
-        "selector": {"matchLabels": selector(name)},
-        # An old pod goes only once its replacement answers.
-        "strategy": {"type": "RollingUpdate", "rollingUpdate": {"maxSurge": "25%", "maxUnavailable": 0}},
-        "template": pod_template(name, spec, settings),
+        "selector": {"matchLabels": selector(resource["metadata"]["name"])},
+        "strategy": {"type": "RollingUpdate", "rollingUpdate": pace},
+        "template": template,
     }
-    return _child(resource, "apps/v1", "Deployment", body, {})
+    return child(resource, "apps/v1", "Deployment", {"spec": body})
+
+
+def scale(deployment: Object, replicas: int) -> Object:
+    metadata = {name: deployment["metadata"][name] for name in ("namespace", "name")}
+    return {"apiVersion": "autoscaling/v1", "kind": "Scale", "metadata": metadata, "spec": {"replicas": replicas}}
 
 
 def service(resource: Object, spec: Spec) -> Object:
@@ -35,21 +38,24 @@ def service(resource: Object, spec: Spec) -> Object:
         "selector": selector(resource["metadata"]["name"]),
         "ports": [{"name": "http", "port": 80, "targetPort": "http", "protocol": "TCP"}],
     }
-    return _child(resource, "v1", "Service", body, spec.service.annotations)
+    return child(resource, "v1", "Service", {"spec": body}, annotations=spec.service.annotations)
 
 
-def _child(resource: Object, api_version: str, kind: str, body: Object, annotations: dict[str, str]) -> Object:
-    name, uid = resource["metadata"]["name"], resource["metadata"]["uid"]
-    owner = {"apiVersion": names.API_VERSION, "kind": names.KIND, "name": name, "uid": uid, "controller": True}
+def child(
+    resource: Object, api_version: str, kind: str, body: Object, name: str = "", annotations: Object | None = None
+) -> Object:
+    owner_name, uid = resource["metadata"]["name"], resource["metadata"]["uid"]
+    owner = {"apiVersion": names.API_VERSION, "kind": names.KIND, "name": owner_name, "uid": uid, "controller": True}
+    # The digest shows a field that we no longer want, which comparing the wanted ones would miss.
+    ours = {OWNER_ANNOTATION: owner_name, _APPLIED_ANNOTATION: digest([body, annotations])}
     metadata = {
-        "name": names.child_name(name),
+        "name": name or names.child_name(owner_name),
         "namespace": resource["metadata"]["namespace"],
-        "labels": selector(name) | {"app.kubernetes.io/managed-by": "modelserver"},
-        # The digest shows a field that we no longer want, which comparing the wanted ones would miss.
-        "annotations": annotations | {OWNER_ANNOTATION: name, _APPLIED_ANNOTATION: digest([body, annotations])},
+        "labels": selector(owner_name) | {"app.kubernetes.io/managed-by": "modelserver"},
+        "annotations": (annotations or {}) | ours,
         "ownerReferences": [owner],
     }
-    return {"apiVersion": api_version, "kind": kind, "metadata": metadata, "spec": body}
+    return {"apiVersion": api_version, "kind": kind, "metadata": metadata, **body}
 
 
 def is_contained(wanted: Any, live: Any) -> bool:

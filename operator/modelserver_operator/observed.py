@@ -1,10 +1,12 @@
 """One ModelServer and its surroundings, as last read from the cluster."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from modelserver_core.names import GROUP
+from modelserver_core.names import GROUP, child_name
 
 Object = dict[str, Any]
 
@@ -25,6 +27,14 @@ class Observed:
     service: Object | None = None
     replica_sets: Sequence[Object] = ()
     labelled_pods: Sequence[Object] = ()
+    jobs: Sequence[Object] = ()
+    revisions: Sequence[Object] = ()
+    claims: Mapping[str, Object | None] = field(default_factory=dict)
+    """Those that the spec uses, by name."""
+    warnings: Sequence[Object] = ()
+    """Events about what is `stuck`."""
+    fetch_logs: Mapping[str, bytes] = field(default_factory=dict)
+    """The last lines from a pod of each revision that is downloading."""
 
     @property
     def key(self) -> Key:
@@ -44,10 +54,34 @@ class Observed:
             and pod.get("status", {}).get("phase") not in ("Succeeded", "Failed")
         ]
 
+    @property
+    def stuck(self) -> list[Object]:
+        """Jobs with no pod, and placed pods with no sandbox. Only events say why."""
+        jobs = self.own(self.jobs)
+        pods = [*self.pods, *(pod for job in jobs for pod in self.pods_of(job))]
+        waiting = [pod for pod in pods if condition(pod, "PodReadyToStartContainers").get("status") == "False"]
+        pending = [pod for pod in waiting if pod["status"].get("phase") == "Pending"]
+        return [*(job for job in jobs if not self.pods_of(job)), *pending[:3]]
+
+    def own(self, items: Sequence[Object]) -> list[Object]:
+        return [item for item in items if is_owned(item, self.resource) and "deletionTimestamp" not in item["metadata"]]
+
+    def pods_of(self, job: Object) -> list[Object]:
+        return [pod for pod in self.labelled_pods if is_owned(pod, job)]
+
+
+def resolver_label(name: str) -> str:
+    """For the resolve Job's pod. The dots keep it out of every model's Service."""
+    return f"{child_name(name)[:40]}.{digest(name)[:8]}.resolve".replace("-.", ".")
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
 
 def is_owned(child: Object, owner: Object) -> bool:
     references = child["metadata"].get("ownerReferences", ())
-    return any(item["uid"] == owner["metadata"]["uid"] and item.get("controller") for item in references)
+    return any(item["uid"] == owner["metadata"].get("uid") and item.get("controller") for item in references)
 
 
 def annotation(item: Object, name: str) -> str | None:

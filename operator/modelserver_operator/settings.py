@@ -13,4 +13,9 @@ class Settings(Schema):
     serving_cuda_image: str
     pull_policy: Literal["Always", "IfNotPresent", "Never"] = "IfNotPresent"
     hub_endpoint: str = ""
+    proxy: str = ""
+    no_proxy: str = ""
+    ca_bundle: str = ""
+    node_cache_path: str = ""
+    storage_class_name: str | None = None
     model_defaults: Pod = Pod()

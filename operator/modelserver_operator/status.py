@@ -3,14 +3,15 @@
 from datetime import datetime
 
 from modelserver_core.names import NAME_LABEL, child_name
-from modelserver_core.status import Condition, Phase, Problem, Resolved, Status
-from modelserver_operator import diagnosis
+from modelserver_core.status import Condition, DownloadStatus, Phase, Problem, Resolved, Status
+from modelserver_operator import diagnosis, storage
 from modelserver_operator.observed import REVISION_ANNOTATION, Object, Observed, annotation, condition
 from modelserver_operator.plan import Plan
 
+_WAITS = ("Unschedulable", "ClaimPending")
 _STAGES: dict[diagnosis.Stage, str] = {
     "Loading": "The model is loading.",
-    "Downloading": "The weights are being fetched: `kubectl logs -c fetch` shows how far.",
+    "Downloading": "The weights are being fetched, verified and, if need be, converted.",
     "Pending": "Waiting for a pod to start.",
 }
 
@@ -21,7 +22,7 @@ def make_status(observed: Observed, plan: Plan, refusal: Problem | None, now: da
     current = [pod for pod in pods if annotation(pod, REVISION_ANNOTATION) == plan.revision]
     stages = [diagnosis.stage(pod) for pod in current]
     ready = sum(diagnosis.stage(pod) == "Ready" for pod in pods)
-    problem = plan.obstacle or refusal or _problem(observed, current)
+    problem = plan.obstacle or refusal or _problem(observed, plan, current)
     stage: diagnosis.Stage = next((item for item in _STAGES if item in stages), "Pending")
     is_settled = stages.count("Ready") == len(pods) == wanted
 
@@ -29,7 +30,9 @@ def make_status(observed: Observed, plan: Plan, refusal: Problem | None, now: da
     if ready and wanted:
         phase, why = "Degraded" if problem else "Ready", ("Serving", f"{ready} of {wanted} replicas answer.")
     elif problem:
-        phase, why = "Pending" if problem.reason == "Unschedulable" else "Failed", (problem.reason, problem.message)
+        phase, why = "Pending" if problem.reason in _WAITS else "Failed", (problem.reason, problem.message)
+    elif wanted and plan.revision is None:
+        phase, why = "Pending", ("Resolving", "A Job is reading the model's headers.")
     elif wanted:
         phase, why = stage, (stage, _STAGES[stage])
     else:
@@ -43,6 +46,8 @@ def make_status(observed: Observed, plan: Plan, refusal: Problem | None, now: da
     health = (problem.reason, problem.message) if problem else ("Healthy", "Nothing needs attention.")
 
     namespace, name = observed.key
+    backend = plan.spec.known_backend if plan.spec else None
+    transfer = diagnosis.transfer(observed.fetch_logs.get(plan.revision or "", b""))
     return Status(
         observed_generation=observed.resource["metadata"]["generation"],
         phase=phase,
@@ -55,20 +60,21 @@ def make_status(observed: Observed, plan: Plan, refusal: Problem | None, now: da
         replicas=len(pods),
         ready_replicas=ready,
         selector=f"{NAME_LABEL}={child_name(name)}",
-        resolved=_resolved(plan, [*current, *pods]),
+        resolved=plan.resolved or (Resolved(backend=backend) if backend else None),
+        sizing=plan.sizing,
+        download=DownloadStatus(**transfer.model_dump(), summary=transfer.in_words()) if transfer else None,
     )
 
 
-def _problem(observed: Observed, pods: list[Object]) -> Problem | None:
+def _problem(observed: Observed, plan: Plan, pods: list[Object]) -> Problem | None:
     failure = condition(observed.deployment or {}, "ReplicaFailure")
-    if failure.get("status") == "True":
-        return Problem.of("PodRefused", f"Kubernetes refuses the pod: {failure.get('message', '')}")
-    return next(filter(None, map(diagnosis.problem, pods)), None)
-
-
-def _resolved(plan: Plan, pods: list[Object]) -> Resolved | None:
-    backend = plan.spec.known_backend if plan.spec else None
-    return next(filter(None, map(diagnosis.resolved, pods)), Resolved(backend=backend) if backend else None)
+    if failure.get("status") == "True" and plan.revision:
+        return diagnosis.refusal("Pod", failure.get("message", ""))
+    watched = [plan.job, *observed.pods_of(plan.job)] if plan.job else pods
+    uids = [item["metadata"].get("uid") for item in watched]
+    events = [event for event in observed.warnings if event["involvedObject"]["uid"] in uids]
+    found = next(filter(None, [*map(diagnosis.problem, watched), *map(diagnosis.warning, events)]), None)
+    return found and storage.explained(found, observed.claims)
 
 
 def _condition(observed: Observed, kind: str, holds: bool, reason: str, message: str, now: datetime) -> Condition:

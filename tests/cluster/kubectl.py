@@ -1,8 +1,10 @@
 """Drives one cluster with kubectl and helm. It is always named: the current context is never used."""
 
+import ctypes
 import json
 import os
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from tests.support.machine import DEV_CACHE, ROOT, eventually
@@ -11,11 +13,24 @@ PATH = os.pathsep.join([str(DEV_CACHE / "tools/bin"), os.environ["PATH"], "/usr/
 
 
 class Cluster:
-    def __init__(self, kubeconfig, hub_endpoint, prefix=()):
+    def __init__(self, kubeconfig, hub_endpoint="", network=None):
+        """`network` is the file of the network namespace in which the cluster can be reached."""
         self.kubeconfig = Path(kubeconfig).absolute()
         self.hub_endpoint = hub_endpoint
-        self.is_sandbox = bool(prefix)
-        self._prefix = prefix
+        self.hub = None
+        self._network = network
+        self._prefix = ["nsenter", f"--net={network}"] if network else []
+
+    def inside(self, function, *arguments):
+        """Call a function on a thread in the cluster's network. The sockets and processes that it makes stay there."""
+
+        def call():
+            with open(self._network) as network:
+                assert ctypes.CDLL(None).setns(network.fileno(), 0) == 0
+            return function(*arguments)
+
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(call).result()
 
     def run(self, *command, document=None, check=True):
         environment = {name: value for name, value in os.environ.items() if not name.startswith("HELM_")}
@@ -46,6 +61,9 @@ class Cluster:
 
     def apply(self, document, *arguments):
         self.kubectl("apply", "-f", "-", *arguments, document=document)
+
+    def create(self, kind, name, *arguments, **fields):
+        self.apply({"apiVersion": "v1", "kind": kind, "metadata": {"name": name}, **fields}, *arguments)
 
     def pods(self, name, *arguments):
         items = self.get("pods", "-l", f"modelserver.dev/name={name}", *arguments)["items"]

@@ -18,7 +18,14 @@ def test_misspelt_value_is_refused(cluster):
 
 @pytest.mark.parametrize(
     "action",
-    ["get secrets", "create pods", "delete deployments", "patch modelservers", "create pods --subresource=exec"],
+    [
+        "get secrets",
+        "create pods",
+        "delete deployments",
+        "delete pvc",
+        "patch modelservers",
+        "create pods --subresource=exec",
+    ],
 )
 def test_operator_may_do_no_more_than_it_needs(cluster, action):
     assert cluster.kubectl("auth", "can-i", *action.split(), "--as", OPERATOR, check=False).strip() == "no"
@@ -47,6 +54,6 @@ def test_uninstall_keeps_the_crd_and_the_models(cluster, namespace):
     cluster.helm("uninstall")
     try:
         assert not cluster.get("deployments", "-n", "modelserver-system")["items"]
-        assert len(cluster.get("modelserver/kept", "deployment/kept", "service/kept", *namespace)["items"]) == 3
+        assert len(cluster.get("modelserver/kept", "service/kept", *namespace)["items"]) == 2
     finally:
         cluster.helm("install")

@@ -39,9 +39,16 @@ def test_eight_clients_stream_at_once_from_one_pod(cluster):
 
 def test_kubectl_get_shows_the_state(cluster):
     header, row = (line.split() for line in cluster.kubectl("get", "modelservers", *DEFAULT).splitlines())
-    assert header == ["NAME", "PHASE", "READY", "BACKEND", "URL", "AGE"]
+    assert header == ["NAME", "PHASE", "READY", "BACKEND", "DOWNLOAD", "URL", "AGE"]
     assert row[:5] == ["smollm2", "Ready", "1", "llama-cpp", "http://smollm2.default.svc/v1"]
     assert re.fullmatch(r"[0-9a-f]{40}", cluster.get("modelserver/smollm2", *DEFAULT)["status"]["resolved"]["commit"])
+
+
+def test_pod_is_sized_as_the_status_says(cluster):
+    sizing, [pod] = cluster.get("modelserver/smollm2", *DEFAULT)["status"]["sizing"], cluster.pods("smollm2", *DEFAULT)
+    assert sizing.pop("contextLength") == 8192
+    assert sizing == pod["spec"]["containers"][0]["resources"]
+    assert (set(sizing["requests"]), set(sizing["limits"])) == ({"cpu", "memory", "ephemeral-storage"}, {"memory"})
 
 
 def test_pod_has_no_token_no_service_links_and_a_read_only_root(cluster):
@@ -104,7 +111,7 @@ def test_deleting_it_removes_everything_it_made(cluster):
     def left():
         return [
             name
-            for name in cluster.kubectl("get", "all,endpointslices", "-o", "name", *DEFAULT).split()
+            for name in cluster.kubectl("get", "all,endpointslices,controllerrevisions", "-o", "name", *DEFAULT).split()
             if "smollm2" in name
         ]
 

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.machine import ROOT, eventually
 from tests.support.manifests import ACCEPTED, REFUSED, manifest
-from tests.support.models import weights
+from tests.support.models import tiny, weights
 
 
 def dry_run(cluster, document):
@@ -33,12 +33,18 @@ def test_failure_shows_in_status_with_its_cause(cluster, namespace):
     cases = {
         "absent": ({"model": "hf://HuggingFaceTB/no-such-model"}, "ModelNotFound", "HuggingFaceTB/no-such-model"),
         "format": ({"quantization": "q9"}, "UnknownQuantization", "Q4_K_M"),
-        "secret": ({"download": {"secretRef": {"name": "nowhere"}}}, "ContainerSetupFailed", "nowhere"),
+        "secret": ({"download": {"secretRef": {"name": "nowhere"}}}, "SecretNotFound", "nowhere"),
         "context": ({"contextLength": 100_000}, "ContextTooLong", "8192"),
+        "unknown": ({"model": "org/unknown"}, "UnsupportedArchitecture", "made-up"),
         "typo": ({"pod": {"tolerations": [{"kye": "a"}]}}, "ObjectRefused", "kye"),
-        "root": ({"pod": {"securityContext": {"runAsUser": 0}}}, "PodRefused", "runAsUser=0"),
+        "root": ({"pod": {"securityContext": {"runAsUser": 0}}}, "PodSecurityRefused", "runAsUser=0"),
         "huge": ({"resources": {"requests": {"cpu": "4000"}}}, "Unschedulable", "Insufficient cpu"),
     }
+    if cluster.hub:
+        files = {file.name: file for file in tiny("full").iterdir()}
+        cluster.hub.add("org/unknown", files | {"config.json": b'{"model_type": "made-up"}'})
+    else:
+        del cases["unknown"]
     for name, (spec, _, _) in cases.items():
         cluster.apply(manifest(name, **spec), *namespace)
     for name, (_, reason, words) in cases.items():
@@ -48,7 +54,7 @@ def test_failure_shows_in_status_with_its_cause(cluster, namespace):
 
 
 def test_restricted_pod_serves_from_an_address_as_any_user(cluster, namespace):
-    if not cluster.is_sandbox:
+    if cluster.hub is None:
         pytest.skip("only the sandbox has a server with a GGUF file")
     digest = hashlib.sha256(weights(quantization="q8_0").path.read_bytes()).hexdigest()
     spec = {

@@ -3,7 +3,12 @@
   "servingCudaImage" (include "modelserver.image" (list . "serving-cuda"))
   "pullPolicy" .Values.image.pullPolicy
   "hubEndpoint" .Values.hub.endpoint
-  "modelDefaults" .Values.modelDefaults
+  "proxy" .Values.download.proxy
+  "noProxy" (ternary .Values.download.noProxy "" (not (empty .Values.download.proxy)))
+  "caBundle" .Values.download.caBundle
+  "nodeCachePath" (ternary (trimSuffix "/" .Values.nodeCache.path) "" .Values.nodeCache.enabled)
+  "storageClassName" .Values.modelDefaults.storageClassName
+  "modelDefaults" (omit .Values.modelDefaults "storageClassName")
 -}}
 apiVersion: apps/v1
 kind: Deployment

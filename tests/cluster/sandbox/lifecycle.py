@@ -9,10 +9,11 @@ import tempfile
 from pathlib import Path
 
 from tests.cluster.kubectl import PATH, Cluster
+from tests.support.hub import Hub
 from tests.support.machine import ROOT, eventually
 
 NODES = 2
-HUB_ADDRESS = ("10.200.0.1", "8080")
+HOST = "10.200.0.1"
 _PROGRAMS = (
     *("etcd", "kubeadm", "kube-apiserver", "kubelet", "kube-proxy", "kubectl", "helm", "coredns"),
     *("containerd", "runc", "buildah", "busybox", "iptables", "ip", "unshare", "nsenter"),
@@ -48,8 +49,7 @@ def sandbox(hub_folder):
         isolated = ["unshare", "--net", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]
         script = [Path(__file__).with_name("control-plane"), state, str(NODES)]
         control_plane = cleanup.enter_context(_process([*isolated, *script], log))
-        inside = ["nsenter", f"--target={control_plane.pid}", "--net"]
-        cluster = Cluster(state / "super-admin.conf", "http://" + ":".join(HUB_ADDRESS), inside)
+        cluster = Cluster(state / "super-admin.conf", network=f"/proc/{control_plane.pid}/ns/net")
 
         def is_up():
             assert control_plane.poll() is None, (state / "cluster.log").read_text()
@@ -59,9 +59,8 @@ def sandbox(hub_folder):
             return listing.count(" Ready ") == NODES and "serviceaccount/default" in listing
 
         eventually(is_up, 180, 1)
-        cleanup.enter_context(
-            _process([*inside, sys.executable, "-m", "tests.support.hub", hub_folder, *HUB_ADDRESS], log)
-        )
+        cluster.hub = cleanup.enter_context(cluster.inside(Hub, hub_folder, HOST))
+        cluster.hub_endpoint = cluster.hub.url
         for image in ("operator", "serving"):
             load = ["--namespace", "k8s.io", "images", "import", ROOT / f"dist/{image}.tar"]
             loads = [

@@ -1,50 +1,11 @@
-import copy
 import json
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
 
 import pytest
 
 from modelserver_core.manifest import parse_manifest
 from modelserver_operator.observed import Observed
-from modelserver_operator.plan import make_plan
-from modelserver_operator.settings import Settings
-from modelserver_operator.status import make_status
-from tests.support.manifests import manifest
-
-SETTINGS = {"servingImage": "cpu:1", "servingCudaImage": "cuda:1"}
-NOW = datetime(2026, 1, 1, tzinfo=UTC)
-FETCHED = {"state": {"terminated": {"exitCode": 0, "message": '{"backend": "transformers"}'}}}
-READY = {"conditions": [{"type": "Ready", "status": "True"}], "initContainerStatuses": [{"name": "fetch", **FETCHED}]}
-
-
-def resource(**spec):
-    return manifest(**spec) | {"metadata": {"name": "test", "namespace": "ns", "uid": "u", "generation": 3}}
-
-
-def plan_for(observed, **settings):
-    return make_plan(observed, Settings.model_validate(SETTINGS | settings))
-
-
-def template(settings=None, **spec):
-    return plan_for(Observed(resource(**spec)), **settings or {}).changes[1]["spec"]["template"]
-
-
-def owned_by(uid):
-    return {"ownerReferences": [{"uid": uid, "controller": True}]}
-
-
-def running(*pod_statuses, **spec):
-    """What is observed once the planned objects exist and have these pods."""
-    service, deployment = copy.deepcopy(plan_for(Observed(resource(**spec))).changes)
-    deployment["metadata"]["uid"] = "d"
-    metadata = deployment["spec"]["template"]["metadata"]
-    pods = [{"metadata": metadata | owned_by("rs"), "status": status} for status in pod_statuses]
-    return Observed(resource(**spec), deployment, service, [{"metadata": {"uid": "rs", **owned_by("d")}}], pods)
-
-
-def status_of(observed, now=NOW):
-    status = make_status(observed, plan_for(observed), None, now)
-    return status, {condition.type: condition for condition in status.conditions}
+from tests.support.plans import FETCHED, NOW, READY, edited, owned_by, plan_for, resource, running, status_of, template
 
 
 def fetch(**container):
@@ -54,7 +15,8 @@ def fetch(**container):
 def test_nothing_is_written_when_the_api_server_has_only_tidied_our_objects():
     observed = running(resources={"limits": {"cpu": "2000m"}, "requests": {"cpu": 1}})
     container = observed.deployment["spec"]["template"]["spec"]["containers"][0]
-    container |= {"resources": {"limits": {"cpu": "2"}, "requests": {"cpu": "1"}}, "terminationMessagePath": "/x"}
+    container["resources"]["limits"]["cpu"], container["resources"]["requests"]["cpu"] = "2", "1"
+    container["terminationMessagePath"] = "/x"
     del container["env"]
     assert plan_for(observed).changes == ()
 
@@ -67,12 +29,12 @@ def test_edited_child_is_restored():
 
 def test_removed_annotation_is_removed():
     before = running(service={"annotations": {"a": "b"}})
-    after = Observed(resource(), before.deployment, before.service)
+    after = edited(before)
     assert [item["kind"] for item in plan_for(after).changes] == ["Service"]
 
 
 def test_foreign_object_of_the_same_name_is_left_alone():
-    observed = Observed(resource(), service={"metadata": {"name": "test"}})
+    observed = Observed(resource(), service={"kind": "Service", "metadata": {"name": "test"}})
     assert plan_for(observed).changes == ()
     assert status_of(observed)[1]["Ready"].reason == "NameConflict"
 
@@ -150,9 +112,7 @@ def test_pod_that_only_wears_our_label_does_not_count():
 
 def test_old_pods_keep_it_ready_while_it_rolls():
     old = running(READY)
-    _, conditions = status_of(
-        Observed(resource(servedName="new"), old.deployment, old.service, old.replica_sets, old.labelled_pods)
-    )
+    _, conditions = status_of(edited(old, servedName="new"))
     assert (conditions["Ready"].status, conditions["Progressing"].status) == ("True", "True")
 
 
@@ -162,7 +122,7 @@ def test_status_is_the_same_a_day_later():
     observed.resource["status"] = first.model_dump(mode="json")
     assert status_of(observed, NOW + timedelta(days=1))[0] == first
     assert (first.resolved.backend, first.url, conditions["Progressing"].status) == (
-        "transformers",
+        "llama-cpp",
         "http://test.ns.svc/v1",
         "False",
     )

@@ -1,0 +1,69 @@
+"""The resolve Job, and the ControllerRevision that keeps what it found."""
+
+import contextlib
+
+from pydantic import ValidationError
+
+from modelserver_core import names
+from modelserver_core.footprint import DOWNLOAD_MEMORY, mebibytes
+from modelserver_core.resolution import Resolution
+from modelserver_core.resource import Spec
+from modelserver_operator import containers, diagnosis, objects, storage
+from modelserver_operator.observed import Object, Observed, annotation, digest, resolver_label
+from modelserver_operator.pod_template import together
+from modelserver_operator.settings import Settings
+
+_RESOURCES = {
+    "requests": {"cpu": "50m", "memory": mebibytes(DOWNLOAD_MEMORY)},
+    # A quota may insist on both limits.
+    "limits": {"cpu": "1", "memory": mebibytes(2 * DOWNLOAD_MEMORY)},
+}
+
+
+def _choice(spec: Spec) -> Object:
+    """The fields that choose the weights. Changing any other never changes what is served."""
+    fields = {"model": spec.model.strip(), "backend": spec.backend, "quantization": spec.wanted_quantization}
+    return fields | {"download": {"sha256": spec.download.sha256}}
+
+
+def revision_name(resource: Object, spec: Spec) -> str:
+    refresh = annotation(resource, names.REFRESH_ANNOTATION)
+    suffix = digest([resource["metadata"]["uid"], _choice(spec), refresh])[:10]
+    return f"{names.child_name(resource['metadata']['name'])[:50]}-{suffix}"
+
+
+def revision(resource: Object, spec: Spec, resolution: Resolution) -> Object:
+    body = {"revision": resource["metadata"]["generation"], "data": {"resolution": resolution.model_dump(mode="json")}}
+    return objects.child(resource, "apps/v1", "ControllerRevision", body, revision_name(resource, spec))
+
+
+def stored(observed: Observed, spec: Spec) -> Resolution | None:
+    name = revision_name(observed.resource, spec)
+    found = next((item for item in observed.own(observed.revisions) if item["metadata"]["name"] == name), None)
+    return Resolution.model_validate(found["data"]["resolution"]) if found else None
+
+
+def reported(pods: list[Object]) -> Resolution | None:
+    for pod in pods:
+        with contextlib.suppress(ValidationError):
+            return Resolution.model_validate_json(diagnosis.result(pod, "resolve"))
+    return None
+
+
+def job(resource: Object, spec: Spec, settings: Settings) -> Object:
+    name, pod = resource["metadata"]["name"], containers.with_defaults(spec.pod, settings.model_defaults)
+    volumes, mounts = storage.model_volumes(spec, with_cache=False)
+    template = containers.base_template(name, resolver_label(name), {"spec": _choice(spec)}, pod, volumes)
+    container = containers.container("resolve", "resolve", pod, settings.serving_image, settings, mounts)
+    container |= containers.download_environment(spec, pod, settings) | {"resources": _RESOURCES}
+    # On the kind of node that the model will get, and best beside its pods, which may hold its volume.
+    near = [{"weight": 100, "podAffinityTerm": together(names.child_name(name))}]
+    affinity = {"podAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": near}}
+    affinity |= {key: value for key, value in pod.affinity.items() if key == "nodeAffinity"}
+    # The kubelet's restarts are our retries, and each reads the Secret anew.
+    template["spec"] |= {"containers": [container], "restartPolicy": "OnFailure", "affinity": affinity}
+    template["spec"].pop("topologySpreadConstraints", None)
+    # A Job's pod cannot be edited, so another pod makes another Job.
+    suffix = digest([revision_name(resource, spec), template])[:8]
+    body = {"spec": {"backoffLimit": 2**31 - 1, "template": template}}
+    return objects.child(resource, "batch/v1", "Job", body, f"{names.child_name(name)[:40]}-resolve-{suffix}")
