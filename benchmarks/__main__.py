@@ -6,9 +6,11 @@ from pathlib import Path
 
 from benchmarks import footprint, report
 from benchmarks.contest import contest
+from benchmarks.downloading import download
+from benchmarks.estimates import estimates
 from benchmarks.servers import SPECS, ours, peers
 
-PARTS = (*SPECS, "speculation", "start-up", "memory")
+PARTS = (*SPECS, "speculation", "start-up", "memory", "download", "estimates")
 WORKLOADS = ("single", "3 clients", "batch", "shared", "turns")
 
 
@@ -33,8 +35,10 @@ def main() -> None:
             without = ours("llama-cpp", "speculation off", engine={"speculation": False})
             names = ("copy", "single", "batch")
             text = report.summary(contest(ours("llama-cpp"), [without], names, options.rounds, options.seed))
+        elif part in ("start-up", "download"):
+            text = (footprint.start_up if part == "start-up" else download)(options.rounds)
         else:
-            text = footprint.start_up(options.rounds) if part == "start-up" else footprint.memory(options.seed)
+            text = (footprint.memory if part == "memory" else estimates)(options.seed)
         print(f"## {part}\n\n{text}", flush=True)
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import uvloop
 
 from benchmarks.client import Timing, play
-from benchmarks.servers import Contender, started, weights_for
+from benchmarks.servers import CACHE_TOKENS, Contender, started, weights_for
 from benchmarks.workloads import Prose, Workload, workloads
 
 # A peer configuration this far behind the best one in the first round is not run again on that workload.
@@ -35,6 +35,8 @@ def contest(subject: Contender, rivals: Sequence[Contender], names: Sequence[str
             if not entered[contender.name]:
                 continue
             with started(contender) as server:
+                if (held := server.health.get("cache_tokens", CACHE_TOKENS)) != CACHE_TOKENS:
+                    raise RuntimeError(f"Our cache holds {held} tokens, and the peers' {CACHE_TOKENS}.")
                 uvloop.run(play(warm_up, server.url, contender.extra))
                 for name in entered[contender.name]:
                     timing = uvloop.run(play(loads[name], server.url, contender.extra))

@@ -29,7 +29,7 @@ SPECS: dict[str, dict[str, Any]] = {
 }
 DEV_CACHE = Path(os.environ.get("MODELSERVER_DEV_CACHE") or default_cache_folder().with_name("modelserver-dev"))
 OURS = "ModelServer"
-# What our defaults come to for this model; `started` checks that.
+# What our defaults come to for this model; `contest` checks that.
 CACHE_TOKENS = 16384
 _THREADS = str(measure(Spec(model=MODEL)).threads)
 _BIN = Path(sys.executable).parent
@@ -50,6 +50,7 @@ class Running:
     url: str
     process: psutil.Process
     began: float
+    health: dict[str, Any] = field(default_factory=dict)
     peak_bytes: int = 0
     stopped: threading.Event = field(default_factory=threading.Event)
 
@@ -57,10 +58,13 @@ class Running:
         """Proportional set size over all of its processes."""
         return sum(item.memory_full_info().pss for item in (self.process, *self.process.children(recursive=True)))
 
-    def watch_memory(self) -> None:
-        while not self.stopped.wait(2):
-            with contextlib.suppress(psutil.Error):
-                self.peak_bytes = max(self.peak_bytes, self.memory())
+    def sample_memory(self) -> None:
+        with contextlib.suppress(psutil.Error):
+            self.peak_bytes = max(self.peak_bytes, self.memory())
+
+    def watch_memory(self, seconds: float) -> None:
+        while not self.stopped.wait(seconds):
+            self.sample_memory()
 
 
 def weights_for(backend: str) -> Path:
@@ -68,8 +72,22 @@ def weights_for(backend: str) -> Path:
 
 
 def ours(backend: str, name: str = OURS, **spec: Any) -> Contender:
+    return serving(name, SPECS[backend] | spec)
+
+
+def fetch_command(spec: dict[str, Any], cache: Path) -> list[str]:
+    """What a pod's init container does."""
+    script = (
+        "import pathlib, sys; from modelserver_core.resource import Spec; "
+        "from modelserver_serving.weights.obtain import obtain; "
+        "obtain(Spec.model_validate_json(sys.argv[1]), pathlib.Path(sys.argv[2]), lambda *_: None)"
+    )
+    return [sys.executable, "-c", script, json.dumps(spec), str(cache)]
+
+
+def serving(name: str, spec: dict[str, Any]) -> Contender:
     manifest = {"apiVersion": "modelserver.dev/v1alpha1", "kind": "ModelServer", "metadata": {"name": "bench"}}
-    text = json.dumps(manifest | {"spec": SPECS[backend] | spec})
+    text = json.dumps(manifest | {"spec": spec})
     return Contender(name, [str(_BIN / "modelserver"), "run", "-"], {"ignore_eos": True}, stdin=text)
 
 
@@ -121,7 +139,7 @@ def _llama_server() -> Path:
 
 
 @contextlib.contextmanager
-def started(contender: Contender) -> Iterator[Running]:
+def started(contender: Contender, memory_seconds: float = 2) -> Iterator[Running]:
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     environment = os.environ | {"MODELSERVER_CACHE": str(DEV_CACHE / "models"), "HF_HUB_OFFLINE": "1"}
@@ -138,11 +156,10 @@ def started(contender: Contender) -> Iterator[Running]:
             if process.poll() is not None or time.perf_counter() - began > 300:
                 raise RuntimeError(f"{contender.name} did not start: see {log}")
             time.sleep(0.05)
-        if health.get("cache_tokens", CACHE_TOKENS) != CACHE_TOKENS:
-            raise RuntimeError(f"Our cache holds {health['cache_tokens']} tokens, and the peers' {CACHE_TOKENS}.")
-        threading.Thread(target=running.watch_memory, daemon=True).start()
+        running.health = health
+        threading.Thread(target=running.watch_memory, args=(memory_seconds,), daemon=True).start()
         yield running
-        running.peak_bytes = max(running.peak_bytes, running.memory())
+        running.sample_memory()
     finally:
         running.stopped.set()
         with contextlib.suppress(psutil.NoSuchProcess):
