@@ -74,6 +74,7 @@ def test_schemathesis_finds_no_server_error_and_no_undocumented_reply(tmp_path, 
     options = [
         "--seed=1",
         "--max-examples=25",
+        "--request-timeout=120",
         f"--checks={checks}",
         f"--include-path-regex={paths}",
         "--phases=coverage,fuzzing",

@@ -98,12 +98,13 @@ def test_stream_that_the_engine_cannot_finish_ends_with_an_error_in_each_protoco
 
 def test_request_that_crashes_the_engine_fails_alone():
     with scripted(maxConcurrency=2) as server:
-        running = server.chat(SLOW + script("x" * 200), stream=True)
+        expected = streamed_text(server.chat(SLOW, max_tokens=200, stream=True))
+        running = server.chat(SLOW, max_tokens=200, stream=True)
         guilty = server.chat(CRASH, stream=True)
         queued = [server.chat(script("y" * 20), stream=True) for _ in range(3)]
         with pytest.raises(openai.APIError, match="crashed 3 times"):
             list(guilty)
-        assert [streamed_text(stream) for stream in (running, *queued)] == ["x" * 200, *["y" * 20] * 3]
+        assert [streamed_text(stream) for stream in (running, *queued)] == [expected, *["y" * 20] * 3]
 
 
 def test_stream_that_outlasts_the_drain_ends_with_an_error():

@@ -148,7 +148,7 @@ def test_logits_agree_when_a_prompt_branches_far_behind_the_window(subject, sche
 
 
 def test_logits_agree_with_right_and_wrong_guesses(subject, monkeypatch):
-    monkeypatch.setattr(Pace, "guess_threshold", lambda *_: 0.0)
+    monkeypatch.setattr(Pace, "guesses_to_try", lambda self, streams, chances: len(chances))
     runner, guessed = subject.model.runner, []
     run = runner.run
     monkeypatch.setattr(

@@ -1,7 +1,7 @@
 """Continuous batching: each step serves the running streams first, then as much prompt as they can bear."""
 
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -145,14 +145,19 @@ class Scheduler:
     def _plan_streams(self, streams: list[Job], may_guess: bool) -> list[_Work]:
         rows = min(self._shape.batch_outputs, self._shape.batch_tokens)
         spare = rows - len(streams) if may_guess and self._speculate else 0
-        threshold = self._pace.guess_threshold(len(streams))
-        plan = []
+        offers = [
+            (chance, job)
+            for job in streams
+            for chance in job.lookup.chances(min(spare, MAX_GUESSES, job.remaining - 1))
+        ]
+        offers = sorted(offers, key=lambda offer: -offer[0])[:spare]
+        count = self._pace.guesses_to_try(len(streams), [chance for chance, _ in offers])
+        counts, plan = Counter(job for _, job in offers[:count]), []
         for job in streams:
             assert job.sequence is not None
-            guesses = job.lookup.draft(min(spare, MAX_GUESSES, job.remaining - 1), threshold) if spare else []
+            guesses = job.lookup.draft(counts[job])
             if guesses and not self.cache.reserve(job.sequence, len(job.tokens) + len(guesses)):
                 guesses = []
-            spare -= len(guesses)
             plan.append(self._work(job, len(job.tokens), guesses))
         return plan
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from modelserver_core.sizing import Shape
 from modelserver_serving.engine import messages as m
 from modelserver_serving.engine.job import Job
-from modelserver_serving.engine.pace import PAUSE_SECONDS
+from modelserver_serving.engine.pace import PAUSE_SECONDS, Pace
 from modelserver_serving.engine.sampling import Sampler
 from modelserver_serving.engine.scheduler import Scheduler
 from modelserver_serving.runners.interface import TokenTable
@@ -255,3 +255,11 @@ def test_speculation_speeds_up_repeated_text_without_changing_it():
 @pytest.mark.parametrize(("model", "costs"), [(hashed, (0.004, 0.006)), (mostly_cyclic, (0.01, 0.0))])
 def test_speculation_backs_off_where_it_does_not_pay(model, costs):
     assert seconds_for(model, True, costs) < seconds_for(model, False, costs) * 1.02
+
+
+def test_guesses_fill_the_rows_that_a_tiled_kernel_computes_for_free():
+    pace = Pace()
+    pace.record(0, 0, 100, 0.3)
+    for guesses, seconds in enumerate([0.026, 0.026, 0.034]):
+        pace.record(3, guesses, 0, seconds)
+    assert pace.guesses_to_try(3, [0.2, 0.2, 0.2]) == 1
