@@ -55,7 +55,7 @@ spec:
                   a huggingface.co address, the http(s) address of a GGUF file, `s3://bucket/path`, `pvc://claim/path`,
                   `oci://image`, or a path.'
                 maxLength: 4096
-                pattern: ^[ \t\r\n]*(?:hf://([A-Za-z0-9][A-Za-z0-9_.-]*/[A-Za-z0-9_][A-Za-z0-9_.-]*)(?:@([^/:\s]+))?(?::([A-Za-z0-9_]+)|/([^\r\n]*))?|([A-Za-z0-9][A-Za-z0-9_.-]*/[A-Za-z0-9_][A-Za-z0-9_.-]*)(?::([A-Za-z0-9_]+))?|https?://(?:[^/@\s\[\]]+@)?(?:[A-Za-z0-9_.-]+|\[[0-9A-Fa-f:]+\])(?::[0-9]{1,5})?/[^\r\n]+|s3://([A-Za-z0-9][A-Za-z0-9_.-]*)(?:/([^\r\n]*))?|pvc://([a-z0-9](?:[a-z0-9.-]*[a-z0-9])?)(?:/([^\r\n]*))?|oci://(?:((?:[A-Za-z0-9_.-]+|\[[0-9A-Fa-f:]+\])(?::[0-9]{1,5})?)/)?([a-z0-9][a-z0-9_./-]*)(?::([A-Za-z0-9_][A-Za-z0-9_.-]*))?(?:@(sha256:[0-9a-f]{64}))?/?|(?:/|\./|\.\./|~/)[^\r\n]*)[
+                pattern: ^[ \t\r\n]*(?:hf://([A-Za-z0-9][A-Za-z0-9_.-]*/[A-Za-z0-9_][A-Za-z0-9_.-]*)(?:@([^/:\s]+))?(?::([A-Za-z0-9_]+)|/([^\r\n]*))?|([A-Za-z0-9][A-Za-z0-9_.-]*/[A-Za-z0-9_][A-Za-z0-9_.-]*)(?::([A-Za-z0-9_]+))?/?|https?://(?:[^/@?#\s\[\]]+@)?(?:[A-Za-z0-9_.-]+|\[[0-9A-Fa-f:]+\])(?::[0-9]{1,5})?/[^\r\n]+|s3://([A-Za-z0-9][A-Za-z0-9_.-]*)(?:/([^\r\n]*))?|pvc://([a-z0-9](?:[a-z0-9.-]*[a-z0-9])?)(?:/([^\r\n]*))?|oci://(?:((?:[A-Za-z0-9_.-]+|\[[0-9A-Fa-f:]+\])(?::[0-9]{1,5})?)/)?([a-z0-9][a-z0-9_./-]*)(?::([A-Za-z0-9_][A-Za-z0-9_.-]*))?(?:@(sha256:[0-9a-f]{64}))?/?|(?:/|\./|\.\./|~/)[^\r\n]*)[
                   \t\r\n]*$
                 type: string
               download:
@@ -284,7 +284,7 @@ spec:
                     maxLength: 253
                     pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                     type: string
-                    description: A PersistentVolumeClaim of yours. It is never changed or deleted.
+                    description: A PersistentVolumeClaim of yours. It is never deleted.
                   size:
                     minimum: 0
                     pattern: ^\+?([0-9]+(?:\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]{1,2})?$

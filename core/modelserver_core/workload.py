@@ -44,7 +44,7 @@ class Storage(Schema):
     )
 
     claim_name: ObjectName | None = None
-    """A PersistentVolumeClaim of yours. It is never changed or deleted."""
+    """A PersistentVolumeClaim of yours. It is never deleted."""
     size: Quantity | None = None
     """The size of a claim to make, which lasts until the ModelServer is deleted."""
     storage_class_name: str | None = Field(default=None, max_length=253)

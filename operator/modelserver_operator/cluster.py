@@ -12,10 +12,11 @@ from kubernetes.aio.client import ApiClient
 from modelserver_core import names
 from modelserver_core.status import Status
 from modelserver_operator import diagnosis
-from modelserver_operator.observed import REVISION_ANNOTATION, Key, Object, Observed, annotation, resolver_label
+from modelserver_operator.observed import Key, Object, Observed, resolver_label
 
 _TIMEOUT_SECONDS = 30
 _LOG_SECONDS = 2
+_MOST_LOGS = 8
 _COLLECTIONS = {
     names.KIND: (f"/apis/{names.API_VERSION}", names.PLURAL),
     "Deployment": ("/apis/apps/v1", "deployments"),
@@ -65,7 +66,10 @@ class Cluster:
             about = f"involvedObject.uid={item['metadata']['uid']},type=Warning"
             warnings += await self._list("Event", namespace, fieldSelector=about)
         downloading = [pod for pod in observed.pods if diagnosis.stage(pod) == "Downloading"]
-        logs = {annotation(pod, REVISION_ANNOTATION) or "": await self._fetch_log(pod) for pod in downloading[:4]}
+        # The oldest first: of those that share a volume, it has the lock.
+        downloading = sorted(downloading, key=lambda pod: pod["metadata"]["creationTimestamp"])[:_MOST_LOGS]
+        texts = await asyncio.gather(*map(self._fetch_log, downloading))
+        logs = {pod["metadata"]["name"]: text for pod, text in zip(downloading, texts, strict=True)}
         return replace(observed, warnings=warnings, fetch_logs=logs)
 
     async def apply(self, item: Object, subresource: str = "") -> None:

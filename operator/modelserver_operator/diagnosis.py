@@ -38,6 +38,14 @@ def has_damaged_weights(pod: Object) -> bool:
     return found is not None and found.reason == "WeightsDamaged"
 
 
+def eviction(pod: Object) -> Problem:
+    """A kubelet evicts a pod before its disk is quite full."""
+    message = pod["status"].get("message", "")
+    if "ephemeral" in message or "DiskPressure" in message:
+        return Problem.of("DiskFull", f"The node's disk has too little room, so give the model spec.storage: {message}")
+    return Problem.of("Evicted", f"The node evicted a pod: {message}")
+
+
 def transfer(log: bytes) -> Transfer | None:
     for line in reversed(log.splitlines()):
         with contextlib.suppress(ValueError, LookupError, TypeError, RecursionError):
@@ -61,6 +69,8 @@ def warning(event: Object) -> Problem | None:
     message = event.get("message", "")
     if event.get("reason") == "FailedCreate":
         return refusal("Pod", message)
+    if event.get("reason") == "ProvisioningFailed":
+        return Problem.of("ClaimPending", f"The claim gets no volume, so check its class and access mode: {message}")
     # A kubelet that has only just heard of a pod often fails its first mount.
     if event.get("reason") in ("FailedMount", "FailedAttachVolume") and "failed to sync" not in message:
         return Problem.of("VolumeUnavailable", f"A volume cannot be mounted: {message}")

@@ -34,7 +34,7 @@ class Observed:
     warnings: Sequence[Object] = ()
     """Events about what is `stuck`."""
     fetch_logs: Mapping[str, bytes] = field(default_factory=dict)
-    """The last lines from a pod of each revision that is downloading."""
+    """The last lines from pods that are downloading, by their names."""
 
     @property
     def key(self) -> Key:
@@ -42,26 +42,35 @@ class Observed:
 
     @property
     def pods(self) -> list[Object]:
-        """The live pods that are ours by ownership. Anyone can put our label on a pod."""
+        return [pod for pod in self._owned_pods if pod.get("status", {}).get("phase") not in ("Succeeded", "Failed")]
+
+    @property
+    def evicted_pods(self) -> list[Object]:
+        return [pod for pod in self._owned_pods if pod.get("status", {}).get("reason") == "Evicted"]
+
+    @property
+    def _owned_pods(self) -> list[Object]:
+        """By ownership, since anyone can put our label on a pod."""
         if self.deployment is None or not is_owned(self.deployment, self.resource):
             return []
         sets = [item for item in self.replica_sets if is_owned(item, self.deployment)]
         return [
             pod
             for pod in self.labelled_pods
-            if any(is_owned(pod, item) for item in sets)
-            and "deletionTimestamp" not in pod["metadata"]
-            and pod.get("status", {}).get("phase") not in ("Succeeded", "Failed")
+            if any(is_owned(pod, item) for item in sets) and "deletionTimestamp" not in pod["metadata"]
         ]
 
     @property
     def stuck(self) -> list[Object]:
-        """Jobs with no pod, and placed pods with no sandbox. Only events say why."""
+        """Jobs with no pod, claims with no volume, and placed pods with no sandbox. Only events say why."""
         jobs = self.own(self.jobs)
         pods = [*self.pods, *(pod for job in jobs for pod in self.pods_of(job))]
         waiting = [pod for pod in pods if condition(pod, "PodReadyToStartContainers").get("status") == "False"]
         pending = [pod for pod in waiting if pod["status"].get("phase") == "Pending"]
-        return [*(job for job in jobs if not self.pods_of(job)), *pending[:3]]
+        claims = [
+            claim for claim in self.claims.values() if claim and claim.get("status", {}).get("phase") == "Pending"
+        ]
+        return [*(job for job in jobs if not self.pods_of(job)), *(claims if pods else ()), *pending[:3]]
 
     def own(self, items: Sequence[Object]) -> list[Object]:
         return [item for item in items if is_owned(item, self.resource) and "deletionTimestamp" not in item["metadata"]]

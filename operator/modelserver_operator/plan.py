@@ -51,9 +51,10 @@ def make_plan(observed: Observed, spec: Spec, settings: Settings) -> Plan:
             return _deploy(plan, replace(observed, claims=claims), spec, resolution, settings)
         except Failure as failure:
             plan = replace(plan, obstacle=failure.problem)
-    # The old pods go on serving meanwhile, in the number that is wanted.
-    if observed.deployment and observed.deployment["spec"]["replicas"] != spec.replicas:
-        return replace(plan, changes=(*plan.changes, objects.scale(observed.deployment, spec.replicas)))
+    # The old pods go on serving meanwhile, in the number that is wanted, unless the Job needs their volume.
+    replicas = 0 if resolution is None and storage.model_access(spec, claims) == "pod" else spec.replicas
+    if observed.deployment and observed.deployment["spec"]["replicas"] != replicas:
+        return replace(plan, changes=(*plan.changes, objects.scale(observed.deployment, replicas)))
     return plan
 
 
@@ -63,7 +64,7 @@ def _resolve(plan: Plan, observed: Observed, spec: Spec, settings: Settings) -> 
         return replace(plan, removals=tuple(jobs), resolved=resolution.resolved), resolution
     if plan.obstacle or not spec.replicas:
         return replace(plan, removals=tuple(jobs)), None
-    wanted = resolving.job(observed.resource, spec, settings)
+    wanted = resolving.job(observed, spec, settings)
     live = next((job for job in jobs if job["metadata"]["name"] == wanted["metadata"]["name"]), None)
     plan = replace(plan, removals=tuple(job for job in jobs if job is not live))
     if live is None:

@@ -44,22 +44,18 @@ def pod_template(
         writable = {"fsGroup": _IMAGE_GROUP, "fsGroupChangePolicy": "OnRootMismatch"}
         body["securityContext"] = writable | body["securityContext"]
     if access == "node":
-        body["affinity"] = _on_one_node(pod.affinity, child)
+        body["affinity"] = on_one_node(pod.affinity, child)
     annotations = template["metadata"]["annotations"]
     annotations.setdefault("kubectl.kubernetes.io/default-container", "server")
     annotations[REVISION_ANNOTATION] = digest(template)
     return template
 
 
-def together(child: str) -> Object:
-    """An affinity term for the node of the model's pods."""
-    return {"topologyKey": "kubernetes.io/hostname", "labelSelector": {"matchLabels": {names.NAME_LABEL: child}}}
-
-
-def _on_one_node(affinity: Object, child: str) -> Object:
-    """A pod on another node would wait for the volume for ever."""
+def on_one_node(affinity: Object, child: str) -> Object:
+    """Beside the model's pods. On another node, a pod would wait for their volume for ever."""
     rule, own = "requiredDuringSchedulingIgnoredDuringExecution", affinity.get("podAffinity", {})
-    return affinity | {"podAffinity": own | {rule: [*own.get(rule, ()), together(child)]}}
+    term = {"topologyKey": "kubernetes.io/hostname", "labelSelector": {"matchLabels": {names.NAME_LABEL: child}}}
+    return affinity | {"podAffinity": own | {rule: [*own.get(rule, ()), term]}}
 
 
 def _opening(fetch: Object, cache: Object) -> Object:

@@ -10,7 +10,7 @@ from modelserver_core.resolution import Resolution
 from modelserver_core.resource import Spec
 from modelserver_operator import containers, diagnosis, objects, storage
 from modelserver_operator.observed import Object, Observed, annotation, digest, resolver_label
-from modelserver_operator.pod_template import together
+from modelserver_operator.pod_template import on_one_node
 from modelserver_operator.settings import Settings
 
 _RESOURCES = {
@@ -50,16 +50,22 @@ def reported(pods: list[Object]) -> Resolution | None:
     return None
 
 
-def job(resource: Object, spec: Spec, settings: Settings) -> Object:
+def job(observed: Observed, spec: Spec, settings: Settings) -> Object:
+    resource = observed.resource
     name, pod = resource["metadata"]["name"], containers.with_defaults(spec.pod, settings.model_defaults)
     volumes, mounts = storage.model_volumes(spec, with_cache=False)
     template = containers.base_template(name, resolver_label(name), {"spec": _choice(spec)}, pod, volumes)
     container = containers.container("resolve", "resolve", pod, settings.serving_image, settings, mounts)
     container |= containers.download_environment(spec, pod, settings) | {"resources": _RESOURCES}
-    # On the kind of node that the model will get, and best beside its pods, which may hold its volume.
-    near = [{"weight": 100, "podAffinityTerm": together(names.child_name(name))}]
-    affinity = {"podAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": near}}
-    affinity |= {key: value for key, value in pod.affinity.items() if key == "nodeAffinity"}
+    # On the kind of node that the model will get, and beside its pods where they hold the volume.
+    affinity = {key: value for key, value in pod.affinity.items() if key == "nodeAffinity"}
+    if storage.model_access(spec, observed.claims) == "node" and any(
+        item["spec"].get("nodeName") for item in observed.pods
+    ):
+        affinity = on_one_node(affinity, names.child_name(name))
+    if spec.resources.wants_gpu:
+        # Many clusters add this only to pods that ask for a GPU.
+        template["spec"]["tolerations"] = [*pod.tolerations, {"key": names.GPU_RESOURCE, "operator": "Exists"}]
     # The kubelet's restarts are our retries, and each reads the Secret anew.
     template["spec"] |= {"containers": [container], "restartPolicy": "OnFailure", "affinity": affinity}
     template["spec"].pop("topologySpreadConstraints", None)

@@ -22,7 +22,14 @@ def make_status(observed: Observed, plan: Plan, refusal: Problem | None, now: da
     current = [pod for pod in pods if annotation(pod, REVISION_ANNOTATION) == plan.revision]
     stages = [diagnosis.stage(pod) for pod in current]
     ready = sum(diagnosis.stage(pod) == "Ready" for pod in pods)
-    problem = plan.obstacle or refusal or _problem(observed, plan, current)
+    transfers = [diagnosis.transfer(observed.fetch_logs.get(pod["metadata"]["name"], b"")) for pod in current]
+    transfer = next(filter(None, transfers), None)
+    # A download that moves has got past whatever ended its last try.
+    troubled = [pod for pod, progress in zip(current, transfers, strict=True) if progress is None]
+    problem = plan.obstacle or refusal or _problem(observed, plan, troubled)
+    evicted = [pod for pod in observed.evicted_pods if annotation(pod, REVISION_ANNOTATION) == plan.revision]
+    if evicted and wanted and not problem and "Ready" not in stages:
+        problem = diagnosis.eviction(evicted[-1])
     stage: diagnosis.Stage = next((item for item in _STAGES if item in stages), "Pending")
     is_settled = stages.count("Ready") == len(pods) == wanted
 
@@ -47,7 +54,6 @@ def make_status(observed: Observed, plan: Plan, refusal: Problem | None, now: da
 
     namespace, name = observed.key
     backend = plan.spec.known_backend if plan.spec else None
-    transfer = diagnosis.transfer(observed.fetch_logs.get(plan.revision or "", b""))
     return Status(
         observed_generation=observed.resource["metadata"]["generation"],
         phase=phase,
@@ -71,7 +77,7 @@ def _problem(observed: Observed, plan: Plan, pods: list[Object]) -> Problem | No
     if failure.get("status") == "True" and plan.revision:
         return diagnosis.refusal("Pod", failure.get("message", ""))
     watched = [plan.job, *observed.pods_of(plan.job)] if plan.job else pods
-    uids = [item["metadata"].get("uid") for item in watched]
+    uids = [item["metadata"].get("uid") for item in (*watched, *observed.claims.values()) if item]
     events = [event for event in observed.warnings if event["involvedObject"]["uid"] in uids]
     found = next(filter(None, [*map(diagnosis.problem, watched), *map(diagnosis.warning, events)]), None)
     return found and storage.explained(found, observed.claims)

@@ -80,6 +80,12 @@ def access(claims: Mapping[str, Object | None]) -> Access:
     return "node" if {_ONE_NODE} in modes else "cluster"
 
 
+def model_access(spec: Spec, claims: Mapping[str, Object | None]) -> Access:
+    """The same, for only the claim that a `pvc://` model lies on."""
+    model = spec.reference
+    return access({model.claim: claims[model.claim]} if isinstance(model, ClaimReference) else {})
+
+
 def obstacle(claims: Mapping[str, Object | None]) -> Problem | None:
     for name, claim in claims.items():
         if claim is None:
@@ -102,7 +108,7 @@ def explained(problem: Problem, claims: Mapping[str, Object | None]) -> Problem:
         ):
             return Problem.of(
                 "ClaimNotShareable",
-                f"The claim {name} serves one {reach} at a time, and there is no room for another replica there: "
-                f"use a ReadWriteMany claim, or fewer replicas. {problem.message}",
+                f"The claim {name} serves one {reach} at a time, and there is no room for another pod there: "
+                f"use a ReadWriteMany claim or fewer replicas or, in a rollout, scale to 0 and back. {problem.message}",
             )
     return problem

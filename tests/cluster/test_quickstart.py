@@ -69,7 +69,7 @@ def test_engine_uses_the_library_for_this_processor(cluster):
 def test_operator_writes_nothing_at_rest(cluster):
     def writes():
         metrics = cluster.kubectl("get", "--raw", "/metrics")
-        return re.findall(r'^apiserver_request_total\{.*verb="APPLY"\} \d+', metrics, re.MULTILINE)
+        return re.findall(r'^apiserver_request_total\{.*verb="APPLY".*', metrics, re.MULTILINE)
 
     cluster.condition("smollm2", "Progressing", "UpToDate", *DEFAULT)
     before = writes()

@@ -17,7 +17,7 @@ def test_gguf_and_safetensors_headers_describe_the_same_model():
     from_hub, converted = resolve(spec_of(quantization="q8_0")), resolve(spec_of(weights(quantization="q8_0").path))
     assert from_hub.architecture == converted.architecture
     assert (from_hub.parameters, from_hub.architecture.token_values) == (134_515_008, 30 * 3 * 64 * 2)
-    assert from_hub.resolved.commit == weights().path.name
+    assert weights().path.name.startswith(from_hub.resolved.commit)
 
 
 @pytest.mark.parametrize("backend", LOADERS)

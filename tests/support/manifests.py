@@ -49,6 +49,7 @@ REFUSED = [
     (manifest(model="oci://Capitals"), "model"),
     (manifest(storage={}), "claimName"),
     (manifest(storage={"claimName": "mine", "accessMode": "ReadWriteMany"}), "claimName"),
+    (manifest(model="https://me:pass#word@host/a.gguf"), "model"),
     (manifest(model=7), "model"),
     (manifest(backend="vllm"), "backend"),
     (manifest(backend="transformers", quantization="q8_0"), "quantization"),

@@ -59,7 +59,15 @@ def running(*pod_statuses, **spec):
     service, deployment = copy.deepcopy(plan_for(resolved(**spec)).changes)
     deployment["metadata"]["uid"] = "d"
     metadata = deployment["spec"]["template"]["metadata"]
-    pods = [{"kind": "Pod", "metadata": metadata | owned_by("rs"), "status": status} for status in pod_statuses]
+    pods = [
+        {
+            "kind": "Pod",
+            "metadata": metadata | owned_by("rs") | {"name": str(index)},
+            "spec": {"nodeName": "a"},
+            "status": status,
+        }
+        for index, status in enumerate(pod_statuses)
+    ]
     sets = [{"metadata": {"uid": "rs", **owned_by("d")}}]
     return replace(resolved(**spec), deployment=deployment, service=service, replica_sets=sets, labelled_pods=pods)
 

@@ -46,14 +46,16 @@ def from_config(config: Header, sentence_settings: Header | None) -> Architectur
     attending = sum("attention" in kind and "linear" not in kind for kind in kinds) if kinds else layers * bool(heads)
     head_width = get("head_dim") or (width // heads if heads else 0)
     pair = get("qk_nope_head_dim") + get("qk_rope_head_dim") + get("v_head_dim") or 2 * head_width
-    state = 2 * width * (get("state_size", "mamba_d_state") + 4)
+    state = 2 * width * (get("state_size", "mamba_d_state", "conv_L_cache") + 4) if kinds or get("state_size") else 0
     state += get("linear_num_value_heads") * get("linear_key_head_dim") * get("linear_value_head_dim")
 
+    # A text_config leaves out what equals its class's defaults. Elsewhere, silence means that there is no bound.
+    unstated_context = DEFAULT_CONTEXT_CAP if text is config else 0
     name = (config.get("architectures") or [""])[0]
     encodes = name.endswith(("Model", "ForMaskedLM", "ForSequenceClassification")) and not name.endswith("LMHeadModel")
     return Architecture(
         generates=not encodes and sentence_settings is None,
-        trained_context=get("max_position_embeddings", "n_positions", "max_seq_len") or DEFAULT_CONTEXT_CAP,
+        trained_context=get("max_position_embeddings", "n_positions", "max_seq_len") or unstated_context,
         usual_context=(sentence_settings or {}).get("max_seq_length") or 0,
         vocabulary_size=get("vocab_size"),
         width=width,

@@ -10,6 +10,8 @@ from modelserver_core.resource import Spec
 from modelserver_core.status import Failure
 
 _SPLIT = re.compile(r"-\d{5}-of-\d{5}(?=\.gguf$)")
+# An image encoder, or an importance matrix. A model that was made with one names its quantization too.
+_NO_MODEL = re.compile(r"mmproj|^(?!.*q\d[-_]).*imatrix[.]")
 # Data only: never Python and never a pickle. Numbered folders hold sentence-transformers modules.
 _COMPANION = re.compile(r"[^/]+\.(json|txt|model|jinja|tiktoken)|\d+_\w+/(config\.json|model\.safetensors)")
 
@@ -35,7 +37,7 @@ def select(spec: Spec, paths: Iterable[str], within: str = "") -> Selection:
 
 def _select(spec: Spec, paths: list[str], within: str) -> Selection:
     if within.lower().endswith(".gguf"):
-        parts = _ggufs(paths).get(_SPLIT.sub("", within))
+        parts = [path for path in paths if _model_of(path) == _model_of(within)]
         if not parts:
             raise Failure("ModelNotFound", f"{spec.reference} does not exist.{_choices(_ggufs(paths))}")
         return _gguf(spec, parts)
@@ -83,12 +85,19 @@ def _gguf(spec: Spec, parts: list[str]) -> Selection:
     return Selection("serve-gguf", parts)
 
 
+def _model_of(path: str) -> str:
+    """The same for all parts of a split file."""
+    return _SPLIT.sub(lambda numbering: numbering[0][6:], path)
+
+
 def _ggufs(paths: list[str]) -> dict[str, list[str]]:
-    """Each GGUF model's parts, by its name without a split's numbering."""
+    """Each GGUF model's parts. Where a model is there both whole and split, the whole one counts."""
     models: dict[str, list[str]] = {}
+    known = set(paths)
     for path in paths:
-        if path.lower().endswith(".gguf") and not re.search("mmproj|imatrix[.]", path.rpartition("/")[2].lower()):
-            models.setdefault(_SPLIT.sub("", path), []).append(path)
+        is_model = path.lower().endswith(".gguf") and not _NO_MODEL.search(path.rpartition("/")[2].lower())
+        if is_model and not (_SPLIT.search(path) and _SPLIT.sub("", path) in known):
+            models.setdefault(_model_of(path), []).append(path)
     return models
 
 

@@ -22,6 +22,7 @@ from modelserver_core.reference import (
         (" hf://org/repo/ \n", HubReference("org/repo")),
         ("hf://org/repo@refs%2Fpr%2F1/q/a.gguf", HubReference("org/repo", "refs/pr/1", "q/a.gguf")),
         ("org/repo:Q4_K_M", HubReference("org/repo", quantization="Q4_K_M")),
+        ("org/repo/", HubReference("org/repo")),
         ("httpie/repo", HubReference("httpie/repo")),
         ("https://huggingface.co/org/repo/", HubReference("org/repo")),
         ("https://huggingface.co/org/repo/tree/v2", HubReference("org/repo", "v2")),

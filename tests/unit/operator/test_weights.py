@@ -123,9 +123,54 @@ def test_download_settings_of_the_chart_reach_the_job_and_not_the_server():
     assert (pod["initContainers"][0]["env"], pod["containers"][0]["env"]) == (variables, [])
 
 
-def test_progress_is_the_last_sound_line_of_the_log():
-    observed = running({"initContainerStatuses": [{"name": "fetch", "state": {"running": {}}}]})
-    good = b'{"download": {"percent": 40, "bytesPerSecond": 2500000, "secondsLeft": 65}}'
-    log = b"\n".join([good, good.replace(b"40", b"400"), b"[]", b'{"down'])
-    status, _ = status_of(replace(observed, fetch_logs={plan_for(observed).revision: log}))
+DOWNLOADING = {"initContainerStatuses": [{"name": "fetch", "state": {"running": {}}}]}
+PROGRESS = b'{"download": {"percent": 40, "bytesPerSecond": 2500000, "secondsLeft": 65}}'
+
+
+def test_progress_is_the_last_sound_line_from_the_pod_that_downloads():
+    log = b"\n".join([PROGRESS, PROGRESS.replace(b"40", b"400"), b"[]", b'{"down'])
+    status, _ = status_of(replace(running(*[DOWNLOADING] * 3), fetch_logs={"0": b"Waiting", "1": log, "2": b""}))
     assert status.download.summary == "40%, 2.5 MB/s, 1m05s left"
+
+
+def test_download_that_moves_again_is_no_longer_failed():
+    retrying = {"name": "fetch", "state": {"running": {}}, "lastState": {"terminated": {"exitCode": 1}}}
+    observed = running({"initContainerStatuses": [retrying]})
+    assert [status_of(replace(observed, fetch_logs={"0": log}))[0].phase for log in (b"", PROGRESS)] == [
+        "Failed",
+        "Downloading",
+    ]
+
+
+def test_eviction_for_disk_shows_until_a_pod_is_ready():
+    evicted = {"phase": "Failed", "reason": "Evicted", "message": "The node was low on resource: ephemeral-storage."}
+    reasons = [status_of(running(evicted, other))[1]["Degraded"].reason for other in (DOWNLOADING, READY)]
+    assert reasons == ["DiskFull", "Healthy"]
+
+
+def claim(mode):
+    return {"metadata": {"uid": "c"}, "spec": {"accessModes": [mode], "resources": {"requests": {"storage": "9Gi"}}}}
+
+
+def test_claim_that_cannot_be_provisioned_says_why():
+    event = {"involvedObject": {"uid": "c"}, "reason": "ProvisioningFailed", "message": "no such mode"}
+    observed = edited(running(), storage={"claimName": "mine"})
+    _, conditions = status_of(replace(observed, claims={"mine": claim("ReadWriteMany")}, warnings=[event]))
+    assert (conditions["Ready"].reason, "no such mode" in conditions["Ready"].message) == ("ClaimPending", True)
+
+
+def test_job_can_reach_a_claim_that_the_old_pod_holds():
+    observed = edited(running(READY), model="pvc://mine/new.gguf")
+    [job] = plan_for(replace(observed, claims={"mine": claim("ReadWriteOnce")})).changes
+    assert "podAffinity" in job["spec"]["template"]["spec"]["affinity"]
+    _, scale = plan_for(replace(observed, claims={"mine": claim("ReadWriteOncePod")})).changes
+    assert scale["spec"] == {"replicas": 0}
+
+
+def test_job_of_a_gpu_model_may_run_on_gpu_nodes_and_takes_no_gpu():
+    _, job = plan_for(Observed(resource(resources={"limits": {"nvidia.com/gpu": 1}}))).changes
+    pod = job["spec"]["template"]["spec"]
+    assert (pod["tolerations"][0]["key"], "gpu" in json.dumps(pod["containers"][0]["resources"])) == (
+        "nvidia.com/gpu",
+        False,
+    )

@@ -19,7 +19,15 @@ from modelserver_serving.weights.download import Progress, RemoteFile
 from modelserver_serving.weights.headers import Header, read_header
 from modelserver_serving.weights.selection import Selection, select
 from modelserver_serving.weights.sources.registry import Registry
-from modelserver_serving.weights.sources.source import RemoteFiles, Source, download_all, stays_inside, streamed
+from modelserver_serving.weights.sources.source import (
+    RemoteFiles,
+    Source,
+    download_all,
+    folder_for,
+    stays_inside,
+    streamed,
+    wrong_digest,
+)
 
 _GGUF_TYPES = ("application/vnd.docker.ai.gguf.v3", "application/vnd.ollama.image.model")
 _WEIGHTS = (".gguf", ".safetensors")
@@ -66,7 +74,7 @@ def _model_folder(names: Iterable[str]) -> str:
 class _Archives:
     def __init__(self, spec: Spec, layers: list[RemoteFile], digest: str) -> None:
         self.pin: str | None = digest
-        self.folder = Path("oci", digest.removeprefix("sha256:"))
+        self.folder = folder_for("oci", digest, [spec.known_backend, spec.wanted_quantization])
         self._spec = spec
         self._layers = layers
         self._sizes: dict[str, int] = {}
@@ -103,7 +111,7 @@ class _Archives:
             shutil.rmtree(leftover)
         digests = {name: sha256_of(folder / name) for name in selection.files}
         if (wanted := self._spec.download.sha256) and [wanted.lower()] != list(digests.values()):
-            raise Failure("DigestMismatch", f"{self._spec.reference} does not have the digest in spec.download.sha256.")
+            raise wrong_digest(self._spec)
         return selection, digests
 
     def _selection(self) -> Selection:

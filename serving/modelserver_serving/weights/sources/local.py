@@ -12,6 +12,7 @@ from modelserver_serving.weights.cache import sha256_of
 from modelserver_serving.weights.download import Progress
 from modelserver_serving.weights.headers import Header, read_header
 from modelserver_serving.weights.selection import Selection, select
+from modelserver_serving.weights.sources.source import wrong_digest
 
 
 class LocalFiles:
@@ -38,7 +39,7 @@ class LocalFiles:
     def fetch(self, folder: Path, progress: Progress) -> tuple[Selection, dict[str, str]]:
         wanted = self._spec.download.sha256
         if wanted and wanted.lower() != sha256_of(folder / self._selection.files[0]):
-            raise Failure("DigestMismatch", f"{self._spec.reference} does not have the digest in spec.download.sha256.")
+            raise wrong_digest(self._spec)
         return self._selection, {}
 
 

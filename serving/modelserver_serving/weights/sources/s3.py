@@ -40,13 +40,11 @@ def open_source(spec: Spec, reference: S3Reference, pin: str | None) -> RemoteFi
     except (BotoCoreError, ClientError) as error:
         raise Failure("AccessDenied", f"No credentials for {reference} ({type(error).__name__}): {_REMEDY}.") from None
     except web.Refused as refusal:
-        if refusal.status in (301, 400):
-            region = refusal.headers.get("x-amz-bucket-region", "its region")[:32]
-            message = (
-                f"{reference} is not in the region that was asked: set AWS_REGION to {region} {web.IN_THE_SECRET}."
-            )
-            raise Failure("ModelNotFound", message) from None
-        raise
+        if refusal.status not in (301, 400):
+            raise
+        region = refusal.headers.get("x-amz-bucket-region", "the bucket's region")[:32]
+        message = f"{refusal.status} for {reference}: set AWS_REGION to {region} and, if it is that already, {_REMEDY}."
+        raise Failure("AccessDenied", f"S3 answered {message}") from None
     if not files:
         raise Failure("ModelNotFound", f"{reference} holds no files: check spec.model.")
     return RemoteFiles(spec, files, "", "s3", None)
@@ -56,7 +54,10 @@ def _client() -> Any:
     # A Secret made from files, or with `echo`, ends its values with a line break.
     os.environ.update({name: value.strip() for name, value in os.environ.items() if name.startswith("AWS_")})
     session = botocore.session.get_session()
-    config = Config(signature_version="s3v4" if session.get_credentials() else UNSIGNED)
+    # Left to itself, botocore signs for the global endpoint, which serves neither new buckets nor newer regions.
+    style = "path" if any(name.startswith("AWS_ENDPOINT_URL") for name in os.environ) else "virtual"
+    signature = "s3v4" if session.get_credentials() else UNSIGNED
+    config = Config(signature_version=signature, s3={"addressing_style": style})
     try:
         return session.create_client("s3", os.environ.get("AWS_REGION"), config=config)
     except ValueError:

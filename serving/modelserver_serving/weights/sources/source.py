@@ -12,6 +12,7 @@ from typing import IO, Any, Protocol
 from modelserver_core.resource import Spec
 from modelserver_core.status import Failure
 from modelserver_serving.weights import web
+from modelserver_serving.weights.cache import key_of
 from modelserver_serving.weights.download import Progress, RemoteFile, download
 from modelserver_serving.weights.headers import Header, read_header
 from modelserver_serving.weights.selection import Selection, select
@@ -42,11 +43,15 @@ class RemoteFiles:
         self._files = {name: files[name] for name in self._selection.files}
         if not all(map(stays_inside, self._files)):
             raise Failure("NotAModel", f"{spec.reference} has a file whose name leads outside its folder.")
-        if spec.download.sha256:
-            self._files = {name: replace(file, sha256=spec.download.sha256) for name, file in self._files.items()}
+        if wanted := (spec.download.sha256 or "").lower():
+            if any(file.sha256 not in (None, wanted) for file in self._files.values()):
+                raise wrong_digest(spec)
+            self._files = {name: replace(file, sha256=wanted) for name, file in self._files.items()}
         state = [(name, file.size, file.sha256 or file.version) for name, file in self._files.items()]
-        self.pin: str | None = pin or "sha256:" + hashlib.sha256(json.dumps([self._name, state]).encode()).hexdigest()
-        self.folder = Path(area, self.pin.removeprefix("sha256:"))
+        # Without a digest, the query of an address may be all that tells two models apart.
+        identity = json.dumps([wanted or spec.model.strip(), state])
+        self.pin: str | None = pin or "sha256:" + hashlib.sha256(identity.encode()).hexdigest()
+        self.folder = folder_for(area, self.pin, self._selection.files)
 
     def survey(self) -> tuple[Selection, Mapping[str, int]]:
         return self._selection, {name: file.size or 0 for name, file in self._files.items()}
@@ -63,6 +68,15 @@ class RemoteFiles:
 
     def fetch(self, folder: Path, progress: Progress) -> tuple[Selection, dict[str, str]]:
         return self._selection, download_all(self._name, self._files, folder, progress)
+
+
+def folder_for(area: str, pin: str, choice: object) -> Path:
+    """Each choice of a revision's files has a folder of its own, and is pruned on its own."""
+    return Path(area, f"{pin.removeprefix('sha256:')}-{key_of(choice)[:8]}")
+
+
+def wrong_digest(spec: Spec) -> Failure:
+    return Failure("DigestMismatch", f"{spec.reference} does not have the digest in spec.download.sha256: correct it.")
 
 
 def download_all(title: str, files: Mapping[str, RemoteFile], folder: Path, progress: Progress) -> dict[str, str]:

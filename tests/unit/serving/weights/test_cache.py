@@ -22,7 +22,7 @@ def test_warm_start_asks_nothing(hub, get):
 
 def test_cache_of_format_v1_opens(hub, tmp_path, get):
     """Written out in full, since every later release must open what this one stores."""
-    root, folder = tmp_path / "cache/v1", f"hub/org/repo/{COMMIT}"
+    root, folder = tmp_path / "cache/v1", f"hub/org/repo/{COMMIT}-0123abcd"
     files = {f"{folder}/a.gguf": {"size": 4, "sha256": hashlib.sha256(b"GGUF").hexdigest()}}
     record = {"backend": "llama-cpp", "path": f"{folder}/a.gguf", "source": None, "folders": [folder], "files": files}
     for name, content in (
@@ -60,7 +60,7 @@ def test_only_what_is_neither_recent_nor_served_is_pruned(hub, get, tmp_path):
         os.utime(path, (1, 1))
     get("org/recent")
     get(prunes=True)
-    assert {path.parent.name for path in (tmp_path / "cache").rglob(COMMIT)} == {"served", "recent", "repo"}
+    assert {path.parent.name for path in (tmp_path / "cache").rglob(f"{COMMIT}-*")} == {"served", "recent", "repo"}
 
 
 def run_on_volume(tmp_path, options, model):

@@ -3,6 +3,7 @@ import os
 
 import pytest
 
+from modelserver_core.footprint import estimate
 from modelserver_serving.weights.resolve import resolve
 from tests.support.hub import COMMIT, Hub
 from tests.support.models import GGUF, failure, spec_of
@@ -31,6 +32,32 @@ def test_all_parts_of_a_split_gguf_arrive(hub, get, model):
     hub.add("org/split", PARTS)
     path = get(model.format(hub.url)).path
     assert (path.name.endswith("-00001-of-00002.gguf"), list(files_in(path.parent).values())) == (True, [GGUF] * 2)
+
+
+def test_model_that_is_there_both_whole_and_split_can_be_had_either_way(hub, get):
+    hub.add("org/both", PARTS | {"big.gguf": GGUF, "big-imatrix.gguf": b"no model"})
+    assert list(files_in(get("org/both").path.parent)) == ["big.gguf"]
+    assert files_in(get("hf://org/both/big-00001-of-00002.gguf").path.parent) == PARTS
+
+
+def test_addresses_that_differ_only_in_their_query_are_different_models(hub, get):
+    hub.has_versions = False
+    get(hub.file_url + "?id=1")
+    hub.add("org/repo", {"a-Q8_0.gguf": GGUF[:-1] + b"!"})
+    assert get(hub.file_url + "?id=2").path.read_bytes().endswith(b"!")
+
+
+def test_digest_that_the_hub_contradicts_costs_no_download_and_no_cached_file(hub, get):
+    path = get().path
+    assert failure(get, download={"sha256": "0" * 64}).reason == "DigestMismatch"
+    assert (path.exists(), len(hub.downloads())) == (True, 1)
+
+
+def test_config_that_says_too_little_gets_no_memory_limit(hub):
+    config = {"text_config": {"hidden_size": 64, "num_hidden_layers": 2}}
+    hub.add("org/sparse", NEEDED | {"config.json": json.dumps(config).encode()})
+    spec = spec_of("org/sparse", contextLength=65536)
+    assert not estimate(spec, resolve(spec)).is_bound
 
 
 def test_missing_part_is_named(hub, get):
