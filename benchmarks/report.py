@@ -52,13 +52,16 @@ def summary(results: Results) -> str:
 def details(results: Results) -> str:
     def speed(workload: str, name: str) -> str:
         runs = results.timings[workload]
-        return f"{results.speed(workload, name):.0f}" + "*" * (len(runs[name]) < len(runs[OURS]))
+        if name not in runs:
+            return "stopped"
+        pause = statistics.median(timing.worst_pause_seconds for timing in runs[name])
+        return f"{results.speed(workload, name):.0f} ({pause:.2f})" + "*" * (len(runs[name]) < len(runs[OURS]))
 
     rows = (
         [name, *(speed(workload, name) for workload in results.timings), f"{peak / 1e6:.0f}"]
         for name, peak in results.peak_bytes.items()
     )
-    return table(["tokens/s (* first round only)", *results.timings, "peak MB"], rows)
+    return table(["tokens/s (worst pause, s); * first round only", *results.timings, "peak MB"], rows)
 
 
 def draw(contests: dict[str, Results], file: Path) -> None:

@@ -100,7 +100,7 @@ def peers(backend: str) -> list[Contender]:
         extra = {"model": path, "generation_config": json.dumps({"eos_token_id": 16})}
         return [
             Contender(f"transformers serve{label}, {dtype}", [*serve, "--dtype", dtype, *flags], extra)
-            for label, flags in (("", []), (" --continuous-batching", [*batching, "--cb-max-batch-tokens", "512"]))
+            for label, flags in ((" --continuous-batching", [*batching, "--cb-max-batch-tokens", "512"]), ("", []))
             for dtype in ("float32", "bfloat16")
         ]
     server = [str(_llama_server()), "--model", path, "--threads", _THREADS, "--ctx-size", str(CACHE_TOKENS)]

@@ -47,7 +47,7 @@ def estimate(spec: Spec, model: Resolution) -> Footprint:
     is_known = is_known and (not generates or architecture.token_values or architecture.state_values)
 
     value_bytes = _value_bytes(spec, model, limit)
-    weights = _served_bytes(spec, model, value_bytes)
+    weights = _served_bytes(spec, model, value_bytes, limit)
     taken = weights + sizing.PROCESS_BYTES[model.resolved.backend]
     fetch = _CONVERTER_BYTES + 16 * model.largest_tensor if model.converts else DOWNLOAD_MEMORY
     context: int | None = None
@@ -101,9 +101,12 @@ def _generator(spec: Spec, model: Resolution, taken: int, value_bytes: int, limi
     return 0, math.ceil((taken + room) / sizing.USABLE_SHARE) + 1, shape.context_length
 
 
+def _is_half(model: Resolution) -> bool:
+    return model.file_bytes < 3 * model.parameters
+
+
 def _could_widen(spec: Spec, model: Resolution) -> bool:
-    is_half = model.file_bytes < 3 * model.parameters
-    return model.resolved.backend == "transformers" and spec.engine.dtype == "auto" and is_half
+    return model.resolved.backend == "transformers" and spec.engine.dtype == "auto" and _is_half(model)
 
 
 def _value_bytes(spec: Spec, model: Resolution, limit: int) -> int:
@@ -114,9 +117,11 @@ def _value_bytes(spec: Spec, model: Resolution, limit: int) -> int:
     return 4 if spec.engine.dtype in ("auto", "float32") else 2
 
 
-def _served_bytes(spec: Spec, model: Resolution, value_bytes: int) -> int:
+def _served_bytes(spec: Spec, model: Resolution, value_bytes: int, limit: int) -> int:
     if model.resolved.backend == "transformers":
-        return model.parameters * value_bytes
+        # Widened weights are kept at their first size too, for decoding.
+        is_widened = value_bytes == 4 and _is_half(model) and sizing.float32_memory(model.file_bytes) <= limit
+        return model.parameters * value_bytes + model.file_bytes * is_widened
     if not model.converts:
         return model.file_bytes
     quantization = spec.wanted_quantization or "F16"

@@ -90,7 +90,7 @@ def mask_bytes(spec: Spec, heads: int, has_window: bool, gpu: bool) -> int:
 
 def float32_memory(half_bytes: int) -> int:
     """The memory from which half-precision weights are worth widening, on a processor that is slow with them."""
-    return 3 * half_bytes + PROCESS_BYTES["transformers"]
+    return 4 * half_bytes + PROCESS_BYTES["transformers"]
 
 
 def host_room(allowance: Allowance, taken: int) -> int:

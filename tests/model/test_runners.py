@@ -139,6 +139,14 @@ def test_logits_agree_with_batching_and_cache_hits(subject, scheduler):
     assert_agrees(subject, firsts + turns)
 
 
+def test_logits_agree_however_a_step_is_divided(subject, scheduler):
+    shared, other = subject.encode(TEXT * 4), subject.encode(TEXT[::-1])
+    generate(subject, scheduler, [shared], 1)
+    alike, _ = generate(subject, scheduler, [shared + other[start : start + 22] for start in range(3)], 2)
+    unlike, _ = generate(subject, scheduler, [other[start : start + size] for start, size in enumerate((70, 9, 70))], 2)
+    assert_agrees(subject, alike + unlike)
+
+
 def test_logits_agree_when_a_prompt_branches_far_behind_the_window(subject, scheduler):
     prompt = subject.encode(TEXT * 4)
     for start in range(5):  # Enough tokens to make the cache give cells out again.

@@ -9,6 +9,12 @@ from pathlib import Path
 
 from modelserver_core.resource import Spec
 
+_DEFAULTS = {
+    # torch asks for the user's name, and an arbitrary UID has none.
+    "USER": "modelserver",
+    # Huge pages for the cache and the buffers, which is worth about 3% on prompts.
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+}
 _ENVIRONMENT = {
     # The weights are on disk by now, and a repository must not make the engine fetch more.
     "HF_HUB_OFFLINE": "1",
@@ -41,8 +47,7 @@ class Launcher:
                 [sys.executable, "-P", "-m", self.module, *arguments],
                 stdin=subprocess.PIPE,
                 pass_fds=[theirs.fileno()],
-                # torch asks for the user's name, and an arbitrary UID has none.
-                env={"USER": "modelserver", **os.environ, **_ENVIRONMENT},
+                env={**_DEFAULTS, **os.environ, **_ENVIRONMENT},
                 # Ctrl-C must reach the API process alone, which lets streams finish first.
                 start_new_session=True,
             )

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
+from modelserver_serving.runners.interface import TILE_ROWS
+
 # The longest that a prompt should hold up running streams.
 PAUSE_SECONDS = 0.25
 _LEAST_CHUNK = 16
-# From this many rows llama.cpp computes attention in tiles, which is so much cheaper that 64 take less time than 48.
-_TILED_ROWS = 64
 # After this many steps a cost is measured anew, so that one slow spell does not end guessing for good.
 _TRUSTED_STEPS = 1000
 # Guessing must promise this much, since the costs are noisy.
@@ -42,8 +42,7 @@ class Pace:
         if not streams:
             return most
         rows = int(PAUSE_SECONDS / self._prompt_token) if self._prompt_token else 0
-        rows = max(rows, _TILED_ROWS) if 2 * rows >= _TILED_ROWS else rows
-        return min(most, max(_LEAST_CHUNK, rows - streams))
+        return min(most, round(rows / TILE_ROWS) * TILE_ROWS or max(_LEAST_CHUNK, rows))
 
     def guesses_to_try(self, streams: int, chances: Sequence[float]) -> int:
         """How many of these guesses, likeliest first, give the most tokens a second."""

@@ -64,7 +64,7 @@ def load(spec: Spec, path: Path, source: Path | None, allowance: Allowance) -> M
             int(sizing.host_room(allowance, weights + buffers + sizing.PROCESS_BYTES["llama-cpp"]) / host_share)
         )
     shape = sizing.fit(spec, needs, min(rooms), owns_gpu)
-    return Generator(LlamaRunner(model, _params(spec, allowance), shape), tokenizer, device)
+    return Generator(LlamaRunner(model, _params(spec, allowance), shape, on_gpu), tokenizer, device)
 
 
 def _params(spec: Spec, allowance: Allowance) -> llama_cpp.llama_context_params:

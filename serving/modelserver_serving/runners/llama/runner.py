@@ -9,10 +9,11 @@ import numpy as np
 from modelserver_core.sizing import Shape
 from modelserver_serving.runners.interface import Chunk, Floats
 from modelserver_serving.runners.llama.library import Context, Handle
+from modelserver_serving.runners.llama.passes import Pass, plan_passes
 
 
 class LlamaRunner:
-    def __init__(self, model: Handle, params: llama_cpp.llama_context_params, shape: Shape) -> None:
+    def __init__(self, model: Handle, params: llama_cpp.llama_context_params, shape: Shape, on_gpu: bool) -> None:
         self.shape = shape
         params.n_ctx = shape.cache_tokens
         params.n_batch = params.n_ubatch = max(shape.batch_tokens, shape.sequences)
@@ -20,11 +21,28 @@ class LlamaRunner:
         # llama.cpp aborts unless it has an output for each sequence.
         params.n_outputs_max = max(shape.batch_outputs, shape.sequences)
         self._context = Context(model, params)
+        # Recurrent models divide a step by themselves.
+        self._plans_passes = not on_gpu and shape.rewinds and params.flash_attn_type != 0
+        self._channels: int = llama_cpp.llama_model_n_embd(model)
         self._window: int = llama_cpp.llama_model_n_swa(model)
         self._width: int = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
 
     def run(self, chunks: Sequence[Chunk]) -> list[Floats]:
-        self._context.compute((chunk.sequence, chunk.start, chunk.tokens, chunk.outputs) for chunk in chunks)
+        passes = plan_passes(chunks, self._channels) if self._plans_passes else [Pass(0, chunks, False)]
+        logits = {}
+        for item in passes:
+            for chunk, rows in zip(item.chunks, self._compute(item.chunks, item.is_joint), strict=True):
+                # The next pass writes over them.
+                logits[chunk.sequence] = rows if item is passes[-1] else rows.copy()
+        return [logits[chunk.sequence] for chunk in chunks]
+
+    def _compute(self, chunks: Sequence[Chunk], is_joint: bool) -> list[Floats]:
+        runs = [(chunk.sequence, chunk.start, chunk.tokens, chunk.outputs) for chunk in chunks]
+        sequence, start, tokens, outputs = runs[-1]
+        if is_joint and outputs < len(tokens):
+            # One token out of its place keeps llama.cpp from taking equally long chunks apart.
+            runs = [(sequence, start, tokens[:1], 0), *runs[:-1], (sequence, start + 1, tokens[1:], outputs)]
+        self._context.compute(runs)
         ends = list(accumulate(chunk.outputs for chunk in chunks))
         if ends[-1]:
             pointer = llama_cpp.llama_get_logits(self._context.handle)

@@ -15,6 +15,7 @@ from modelserver_serving.runners.interface import Generator, Model, Scorer
 from modelserver_serving.runners.sentence_model import is_sentence_model, read_json, read_sentence_model
 from modelserver_serving.runners.torch.choice import choose_runner, trained_context
 from modelserver_serving.runners.torch.encoder import TransformersEncoder
+from modelserver_serving.runners.torch.few_rows import speed_up
 from modelserver_serving.runners.torch.tokenizer import TransformersTokenizer
 
 log = logging.getLogger(__name__)
@@ -57,9 +58,10 @@ def load(spec: Spec, path: Path, source: Path | None, allowance: Allowance) -> M
     if on_gpu:
         room = int(torch.cuda.mem_get_info()[0] * 0.9) - buffers
     else:
-        room = sizing.host_room(
-            allowance, model.get_memory_footprint() + buffers + sizing.PROCESS_BYTES["transformers"]
-        )
+        is_widened = dtype == torch.float32 and _may_widen(config, path, allowance)
+        speed_up(model, is_widened)
+        weights = int(model.get_memory_footprint() * (1.5 if is_widened else 1))
+        room = sizing.host_room(allowance, weights + buffers + sizing.PROCESS_BYTES["transformers"])
     sample = tokenizer.encode("The quick brown fox jumps over the lazy dog, twice.", True)
     runner = choose_runner(model, sample, lambda needs: sizing.fit(spec, needs, room, on_gpu))
     return Generator(runner, tokenizer, device)
@@ -115,11 +117,18 @@ def _dtype(spec: Spec, config: Any, path: Path, allowance: Allowance, on_gpu: bo
     if on_gpu:
         return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
     # Models trained in full precision, embedding models above all, lose accuracy in half.
-    if (config.dtype or config.get_text_config().dtype) not in (torch.bfloat16, torch.float16):
+    if not _is_half(config):
         return torch.float32
     abilities = torch.cpu.get_capabilities()
-    if any(abilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16")):
-        return torch.bfloat16
-    # Without those instructions float32 reads prompts several times faster, if twice the size fits.
+    is_fast = any(abilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+    # Without those instructions, float32 reads prompts several times faster.
+    return torch.bfloat16 if is_fast or not _may_widen(config, path, allowance) else torch.float32
+
+
+def _is_half(config: Any) -> bool:
+    return (config.dtype or config.get_text_config().dtype) in (torch.bfloat16, torch.float16)
+
+
+def _may_widen(config: Any, path: Path, allowance: Allowance) -> bool:
     size = sum(file.stat().st_size for file in path.glob("model*.safetensors"))
-    return torch.float32 if sizing.float32_memory(size) <= allowance.memory else torch.bfloat16
+    return _is_half(config) and sizing.float32_memory(size) <= allowance.memory
