@@ -19,8 +19,9 @@ BITS = {
 # The converter writes these itself. The others are quantized from a whole copy at full precision.
 WRITTEN_DIRECTLY = ("F32", "F16", "BF16", "Q8_0")
 DOWNLOAD_MEMORY = 192 * MIB
-_CONVERTER_BYTES = 640 * MIB
+_CONVERTER_BYTES = 400 * MIB
 _CUDA_BYTES = 2048 * MIB
+_TOKEN_TABLE_BYTES = 400
 _SPARE_DISK = 128 * MIB
 _MOST_CORES = 8
 _NO_BOUND = 2**60
@@ -49,7 +50,7 @@ def estimate(spec: Spec, model: Resolution) -> Footprint:
     value_bytes = _value_bytes(spec, model, limit)
     weights = _served_bytes(spec, model, value_bytes, limit)
     taken = weights + sizing.PROCESS_BYTES[model.resolved.backend]
-    fetch = _CONVERTER_BYTES + 16 * model.largest_tensor if model.converts else DOWNLOAD_MEMORY
+    fetch = _CONVERTER_BYTES + 11 * model.largest_tensor if model.converts else DOWNLOAD_MEMORY
     context: int | None = None
     if gpu or not is_known:
         # The engine fits itself to the GPU, or to what it finds, and only it can say what is too little.
@@ -59,7 +60,8 @@ def estimate(spec: Spec, model: Resolution) -> Footprint:
     else:
         context = sizing.encoder_context(spec, architecture.trained_context, architecture.usual_context)
         batch = max(context, sizing.PASSAGE_TOKENS)
-        least, memory = taken, taken + 4 * batch * (32 * architecture.width + 2 * batch)
+        tokenizer = _TOKEN_TABLE_BYTES * architecture.vocabulary_size
+        least, memory = taken, taken + tokenizer + 4 * batch * (32 * architecture.width + 2 * batch)
     if value_bytes == 4 and _could_widen(spec, model):
         memory = max(memory, sizing.float32_memory(model.file_bytes))
 

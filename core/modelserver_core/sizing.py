@@ -21,7 +21,7 @@ _MAX_SEQUENCES = 256
 MAX_PASSAGES = 32
 PASSAGE_TOKENS = 512
 # Both Python processes, with their libraries and the vocabulary.
-PROCESS_BYTES: dict[Backend, int] = {"llama-cpp": 200 * MIB, "transformers": 600 * MIB}
+PROCESS_BYTES: dict[Backend, int] = {"llama-cpp": 160 * MIB, "transformers": 600 * MIB}
 USABLE_SHARE = 0.95
 # torch's attention makes a copy of at most one layer's cells.
 GATHER_FACTOR = 1.15
