@@ -15,6 +15,7 @@ from modelserver_core.status import Failure
 # etcd refuses larger objects, so no manifest that works on a cluster is refused here.
 MAX_MANIFEST_BYTES = 3 * 2**20
 _MAX_NODES = 200_000
+_NO_BREAK_SPACE = "\N{NO-BREAK SPACE}".encode()
 
 
 class _Loader(yaml.SafeLoader):
@@ -33,7 +34,9 @@ def parse_manifest(content: bytes, source: str) -> ModelServer:
         documents = _load(content)
         found = [item for item in documents if isinstance(item, dict) and item.get("kind") == KIND]
         if len(found) != 1:
-            raise ValueError(f"expected one document with `kind: {KIND}`, found {len(found)}")
+            kinds = [ascii(item.get("kind"))[:40] for item in documents[:8] if isinstance(item, dict)]
+            among = f" among the kinds {', '.join(kinds)}" if kinds else ""
+            raise ValueError(f"expected one document with `kind: {KIND}`, found {len(found)}{among}")
         return ModelServer.model_validate(found[0])
     except ValidationError as error:
         cause = describe(error)
@@ -41,6 +44,7 @@ def parse_manifest(content: bytes, source: str) -> ModelServer:
         # Its own text quotes the line, which may hold a credential.
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
         cause = f"{line}not valid YAML: {error.problem}"
+        cause += ". The file has no-break spaces, which YAML does not take for spaces" * (_NO_BREAK_SPACE in content)
     except yaml.YAMLError:
         cause = "not UTF-8 or UTF-16 text: save it as UTF-8"
     except RecursionError:

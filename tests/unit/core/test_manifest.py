@@ -60,6 +60,8 @@ def test_manifest_as_people_save_it_gives_the_same_spec(content):
         (b"", "found 0"),
         (f"{EXAMPLE}---\n{EXAMPLE}".encode(), "found 2"),
         (EXAMPLE.replace("  model", "\tmodel").encode(), "line 6"),
+        (EXAMPLE.replace(": ", ":\xa0", 1).encode(), "no-break spaces"),
+        (EXAMPLE.replace("ModelServer", "modelserver").encode(), "among the kinds 'modelserver'"),
         (b"caf\xe9: 1", "save it as UTF-8"),
         (b"[" * 5000, "nested too deeply"),
         (b"a: &a [*a]", "aliases"),
