@@ -6,7 +6,8 @@ from tests.support.server import Server, streamed_text
 def test_make_run_serves_the_example_from_an_empty_cache(tmp_path):
     with Server(command=["make", "run"], env={"MODELSERVER_CACHE": str(tmp_path)}) as server:
         assert server.url == "http://127.0.0.1:8000"
-        assert "Downloading model.safetensors" in server.log
+        assert "Downloading hf://HuggingFaceTB/SmolLM2-135M-Instruct" in server.log
+        assert "100%, " in server.log
         assert "Paris" in streamed_text(
             server.chat("What is the capital of France?", stream=True, temperature=0, max_tokens=20)
         )
