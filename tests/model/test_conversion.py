@@ -6,12 +6,14 @@ import sys
 from pathlib import Path
 
 import pytest
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from modelserver_core.status import Failure
 from modelserver_serving.weights.cache import Cache
 from modelserver_serving.weights.convert import convert
 from modelserver_serving.weights.converter import converter_folder
 from modelserver_serving.weights.obtain import obtain
+from tests.support.hub import Hub
 from tests.support.machine import MODEL_CACHE
 from tests.support.models import no_progress, spec_of, tiny, weights
 from tests.support.server import Server
@@ -108,3 +110,19 @@ def test_quantization_that_takes_a_second_pass_serves():
             "Paris"
             in server.chat("What is the capital of France?", temperature=0, max_tokens=20).choices[0].message.content
         )
+
+
+def test_sharded_safetensors_and_their_split_gguf_both_answer(tmp_path):
+    shards, parts = tmp_path / "org/shards", tmp_path / "org/parts"
+    AutoModelForCausalLM.from_pretrained(weights().path).save_pretrained(shards, max_shard_size="100MB")
+    AutoTokenizer.from_pretrained(weights().path).save_pretrained(shards)
+    parts.mkdir()
+    script = converter_folder(Cache(MODEL_CACHE), no_progress) / "convert_hf_to_gguf.py"
+    options = ["--outtype", "q8_0", "--split-max-size", "80M", "--outfile", parts / "a.gguf"]
+    subprocess.run([sys.executable, script, weights().path, *options], check=True, capture_output=True)
+    assert min(len([*shards.glob("*.safetensors")]), len([*parts.glob("*.gguf")])) > 1
+    with Hub(tmp_path) as hub:
+        for model in ("org/shards", "org/parts"):
+            with Server(model=model, env={"HF_ENDPOINT": hub.url, "MODELSERVER_CACHE": str(tmp_path)}) as server:
+                reply = server.chat("What is the capital of France?", temperature=0, max_tokens=12)
+                assert "Paris" in reply.choices[0].message.content
