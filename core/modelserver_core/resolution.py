@@ -4,6 +4,7 @@ from typing import Annotated
 
 from pydantic import ConfigDict, Field
 
+from modelserver_core.resource import Task
 from modelserver_core.schema import Schema
 from modelserver_core.status import Resolved
 
@@ -45,3 +46,11 @@ class Resolution(_Stored):
     converts: bool = False
     node_cores: int = Field(ge=1, le=2**16)
     node_has_bfloat16: bool = False
+
+
+def task_of_class(name: str) -> Task:
+    """What a transformers class is for. The resolve Job sizes a pod by this, and the engine loads by it."""
+    if name.endswith("ForSequenceClassification"):
+        return "rerank"
+    is_encoder = name.endswith(("Model", "ForMaskedLM")) and not name.endswith("LMHeadModel")
+    return "embed" if is_encoder else "generate"

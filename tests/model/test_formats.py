@@ -8,7 +8,7 @@ from modelserver_serving.chat.decoding import Decoder, TokenBytes
 from modelserver_serving.chat.prompting import Prompter
 from modelserver_serving.chat.reply import Answer
 from modelserver_serving.chat.request import Call, Conversation, Message, Refusal, Tool, ToolChoice
-from modelserver_serving.engine.messages import Vocabulary
+from modelserver_serving.runners.vocabulary import Vocabulary
 from tests.support.models import llama_cpp_models, real_template, spec_of
 
 QWEN3, QWEN35, CODER = "Qwen-Qwen3-0.6B", "Qwen3.5-4B", "Qwen3-Coder"

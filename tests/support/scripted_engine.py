@@ -12,7 +12,8 @@ from pathlib import Path
 import numpy as np
 
 from modelserver_core.sizing import Shape
-from modelserver_serving.runners.interface import Generator, TokenTable
+from modelserver_serving.runners.interface import Generator
+from modelserver_serving.runners.vocabulary import Vocabulary
 
 CONTROL = ["<s>", "<|im_start|>", "<|im_end|>"]
 BOS, _, END = range(256, 259)
@@ -37,7 +38,7 @@ class ByteTokenizer:
 
     def table(self):
         pieces = [bytes([byte]) for byte in range(256)] + [text.encode() for text in CONTROL]
-        return TokenTable(pieces, [256, 257, 258], [], [END], BOS, True, {}, {"bos_token": "<s>"})
+        return Vocabulary(pieces, [256, 257, 258], [], [END], BOS, True, {}, {"bos_token": "<s>"})
 
 
 class ScriptedRunner:

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from modelserver_serving.chat.markers import find_marker
 from modelserver_serving.chat.prompting import Reading
 from modelserver_serving.chat.reply import Alternative, Ending, Piece, Scored
-from modelserver_serving.engine.messages import Score, Vocabulary
+from modelserver_serving.engine.messages import Score
+from modelserver_serving.runners.vocabulary import Vocabulary
 
 
 class TokenBytes:

@@ -12,7 +12,7 @@ from modelserver_serving.chat.history import template_messages, template_tools
 from modelserver_serving.chat.request import Conversation, Refusal, unsupported
 from modelserver_serving.chat.splitter import MarkedSplitter, Mode, Splitter, Verbatim
 from modelserver_serving.chat.template import Template
-from modelserver_serving.engine.messages import Vocabulary
+from modelserver_serving.runners.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
 

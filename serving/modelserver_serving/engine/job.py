@@ -10,7 +10,8 @@ from modelserver_serving.engine.messages import Event, Failed, Finished, Generat
 from modelserver_serving.engine.prefix_cache import Sequence
 from modelserver_serving.engine.sampling import NoTokenPossible, Sampler, score
 from modelserver_serving.engine.speculation import Lookup
-from modelserver_serving.runners.interface import Floats, TokenTable
+from modelserver_serving.runners.interface import Floats
+from modelserver_serving.runners.vocabulary import Vocabulary
 
 
 class Constraint(Protocol):
@@ -20,7 +21,7 @@ class Constraint(Protocol):
 
 
 class Job:
-    def __init__(self, request: Generate, table: TokenTable, constraint: Constraint | None = None) -> None:
+    def __init__(self, request: Generate, table: Vocabulary, constraint: Constraint | None = None) -> None:
         self.request = request
         self.tokens = [*request.prompt, *request.output]
         self.lookup = Lookup(self.tokens)

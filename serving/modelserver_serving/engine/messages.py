@@ -6,6 +6,8 @@ from typing import Any, Literal
 
 import msgspec
 
+from modelserver_serving.runners.vocabulary import Vocabulary
+
 HEADER = struct.Struct("<I")
 
 
@@ -71,21 +73,6 @@ class Rerank(_Message, frozen=True):
     id: int
     query: str
     documents: list[str]
-
-
-class Vocabulary(msgspec.Struct, frozen=True):
-    pieces: list[bytes]
-    """The bytes that each token stands for."""
-    control: list[int]
-    added: list[int]
-    """Tokens that stand for a whole tag or word, but are shown to users."""
-    end: list[int]
-    bos: int | None
-    adds_bos: bool
-    chat_templates: dict[str, str]
-    """The model's templates by name: `default`, and sometimes `tool_use`."""
-    template_tokens: dict[str, str]
-    """Variables such as `bos_token` that the templates use."""
 
 
 class ModelInfo(_Message, frozen=True):

@@ -51,9 +51,8 @@ class Worker:
                 if isinstance(event, m.Failed):
                     raise Failure("LoadFailed", f"The model loaded but does not work. {event.message}")
         self._scheduler.cache.clear()
-        vocabulary = m.Vocabulary(**{name: getattr(table, name) for name in m.Vocabulary.__struct_fields__})
         sizes = shape.context_length, shape.concurrency, shape.cache_tokens
-        return m.ModelInfo(backend, model.task, model.device, threads, *sizes, vocabulary)
+        return m.ModelInfo(backend, model.task, model.device, threads, *sizes, table)
 
     def receive(self, commands: list[m.Command]) -> None:
         """Called on the reading thread, which must never be kept waiting."""

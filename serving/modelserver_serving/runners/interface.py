@@ -1,13 +1,14 @@
 """What the engine needs from a model library."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from modelserver_core.sizing import Shape
+from modelserver_serving.runners.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
@@ -54,20 +55,6 @@ class Runner(Protocol):
         """Keep only the first `length` tokens. Zero always works."""
 
 
-@dataclass(frozen=True)
-class TokenTable:
-    pieces: list[bytes]
-    control: list[int]
-    added: list[int]
-    end: list[int]
-    bos: int | None
-    adds_bos: bool
-    chat_templates: dict[str, str]
-    template_tokens: dict[str, str]
-    suppressed: list[int] = field(default_factory=list)
-    """Tokens that the model's makers say must never be sampled."""
-
-
 class Tokenizer(Protocol):
     size: int
 
@@ -76,7 +63,7 @@ class Tokenizer(Protocol):
 
     def decode(self, tokens: list[int]) -> str: ...
 
-    def table(self) -> TokenTable: ...
+    def table(self) -> Vocabulary: ...
 
     def for_grammars(self) -> "LLTokenizer": ...
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from modelserver_core.resolution import Architecture
+from modelserver_core.resolution import Architecture, task_of_class
 from modelserver_core.sizing import DEFAULT_CONTEXT_CAP
 from modelserver_serving.weights.headers import Header
 
@@ -51,10 +51,9 @@ def from_config(config: Header, sentence_settings: Header | None) -> Architectur
 
     # A text_config leaves out what equals its class's defaults. Elsewhere, silence means that there is no bound.
     unstated_context = DEFAULT_CONTEXT_CAP if text is config else 0
-    name = (config.get("architectures") or [""])[0]
-    encodes = name.endswith(("Model", "ForMaskedLM", "ForSequenceClassification")) and not name.endswith("LMHeadModel")
+    task = task_of_class((config.get("architectures") or [""])[0])
     return Architecture(
-        generates=not encodes and sentence_settings is None,
+        generates=task == "generate" and sentence_settings is None,
         trained_context=get("max_position_embeddings", "n_positions", "max_seq_len") or unstated_context,
         usual_context=(sentence_settings or {}).get("max_seq_length") or 0,
         vocabulary_size=get("vocab_size"),

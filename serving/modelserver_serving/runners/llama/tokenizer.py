@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 
 import llama_cpp
 
-from modelserver_serving.runners.interface import TokenTable
 from modelserver_serving.runners.llama.library import Handle
+from modelserver_serving.runners.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
@@ -39,7 +39,7 @@ class LlamaTokenizer:
                     pieces[index] = piece.removeprefix(b" ")
         return b"".join(pieces).decode(errors="replace")
 
-    def table(self) -> TokenTable:
+    def table(self) -> Vocabulary:
         vocab, buffer = self.vocab, ctypes.create_string_buffer(1024)
         pieces = [self._piece(token, buffer) for token in range(self.size)]
         kinds = [llama_cpp.llama_vocab_get_attr(vocab, token) for token in range(self.size)]
@@ -50,7 +50,7 @@ class LlamaTokenizer:
         }
         count = ctypes.c_int32()
         suppressed = llama_cpp.llama_vocab_get_suppress_tokens(vocab, ctypes.pointer(count))
-        return TokenTable(
+        return Vocabulary(
             pieces=pieces,
             control=[token for token, kind in enumerate(kinds) if kind & _CONTROL],
             added=[token for token, kind in enumerate(kinds) if kind & llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED],

@@ -8,6 +8,7 @@ import torch
 import transformers
 
 from modelserver_core import sizing
+from modelserver_core.resolution import task_of_class
 from modelserver_core.resource import Spec, Task
 from modelserver_core.sizing import Allowance
 from modelserver_core.status import Failure
@@ -90,11 +91,8 @@ def _forget_choices(config: Any) -> None:
 
 
 def _task(config: Any, path: Path) -> Task:
-    architecture = (config.architectures or [""])[0]
-    if architecture.endswith("ForSequenceClassification"):
-        return "rerank"
-    is_encoder = architecture.endswith(("Model", "ForMaskedLM")) and not architecture.endswith("LMHeadModel")
-    return "embed" if is_encoder or is_sentence_model(path) else "generate"
+    task = task_of_class((config.architectures or [""])[0])
+    return "embed" if task == "generate" and is_sentence_model(path) else task
 
 
 def _model(path: Path, config: Any, task: Task, dtype: torch.dtype) -> Any:

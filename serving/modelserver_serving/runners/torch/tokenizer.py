@@ -7,7 +7,7 @@ from typing import Any
 from llguidance import LLTokenizer
 from llguidance.hf import from_tokenizer
 
-from modelserver_serving.runners.interface import TokenTable
+from modelserver_serving.runners.vocabulary import Vocabulary
 
 
 class TransformersTokenizer:
@@ -28,14 +28,14 @@ class TransformersTokenizer:
         with self.lock:
             return str(self.inner.decode(tokens, clean_up_tokenization_spaces=False))
 
-    def table(self) -> TokenTable:
+    def table(self) -> Vocabulary:
         inner = self.inner
         templates = inner.chat_template or {}
         added = {token: item for token, item in inner.added_tokens_decoder.items() if token < self.size}
         pieces = self._pieces()
         for token, item in added.items():
             pieces[token] = item.content.encode() if item.special else pieces[token]
-        return TokenTable(
+        return Vocabulary(
             pieces=pieces,
             control=[token for token, item in added.items() if item.special],
             added=[token for token, item in added.items() if not item.special],

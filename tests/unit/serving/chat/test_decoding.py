@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from modelserver_serving.chat.decoding import Decoder, TokenBytes
 from modelserver_serving.chat.escaping import Escaper
 from modelserver_serving.chat.prompting import Reading
-from modelserver_serving.engine.messages import Vocabulary
+from modelserver_serving.runners.vocabulary import Vocabulary
 
 TEXT = st.text("ab é😀\n", max_size=30)
 

@@ -13,10 +13,10 @@ from modelserver_serving.engine.job import Job
 from modelserver_serving.engine.pace import PAUSE_SECONDS, Pace
 from modelserver_serving.engine.sampling import Sampler
 from modelserver_serving.engine.scheduler import Scheduler
-from modelserver_serving.runners.interface import TokenTable
+from modelserver_serving.runners.vocabulary import Vocabulary
 
 WIDTH = 7
-TABLE = TokenTable([b"x"] * WIDTH, [], [], [], None, False, {}, {})
+TABLE = Vocabulary([b"x"] * WIDTH, [], [], [], None, False, {}, {})
 
 
 def hashed(tokens):
