@@ -12,6 +12,8 @@ API_VERSION: Final = f"{GROUP}/{VERSION}"
 
 NAME_LABEL: Final = f"{GROUP}/name"
 REFRESH_ANNOTATION: Final = f"{GROUP}/refresh"
+RESTART_ANNOTATION: Final = f"{GROUP}/restart"
+PAUSED_ANNOTATION: Final = f"{GROUP}/paused"
 GPU_RESOURCE: Final = "nvidia.com/gpu"
 
 # What the operator and the serving image agree on.
@@ -21,7 +23,12 @@ KEYS_FOLDER: Final = "/etc/modelserver/keys"
 CACHE_FOLDER: Final = "/var/cache/modelserver"
 CLAIM_FOLDER: Final = "/mnt/modelserver"
 CA_VARIABLE: Final = "MODELSERVER_CA_BUNDLE"
-DRAIN_SECONDS: Final = 110
+
+# What the operator, the gateway and the chart agree on.
+GATEWAY: Final = "modelserver-gateway"
+GATEWAY_CONTROL_PORT: Final = 8081
+# Below the ports that Linux gives to outgoing connections.
+WAKE_PORTS: Final = range(20000, 30000)
 
 _SERVICE_NAME = re.compile(r"[a-z]([-a-z0-9]{0,61}[a-z0-9])?")
 

@@ -12,7 +12,7 @@ from modelserver_core.reference import (
     parse_reference,
 )
 from modelserver_core.schema import Rule, Schema
-from modelserver_core.workload import ObjectName, Pod, Resources, SecretRef, Service, Storage
+from modelserver_core.workload import Autoscaling, ObjectName, Pod, Resources, Rollout, SecretRef, Service, Storage
 
 Backend = Literal["llama-cpp", "transformers"]
 Task = Literal["generate", "embed", "rerank"]
@@ -122,6 +122,8 @@ class Spec(Schema):
     """What the model is for. Default: auto, which reads it from the model."""
     served_name: str | None = Field(default=None, min_length=1, max_length=253)
     """The model's name in replies. Default: the resource's name."""
+    aliases: list[Annotated[str, Field(min_length=1, max_length=253)]] = Field(default_factory=list, max_length=64)
+    """More names under which the gateway finds this model."""
     context_length: int | None = Field(default=None, ge=16, le=2**24)
     """Tokens in one request, prompt and answer together. Default: from the model and the memory."""
     max_concurrency: int | None = Field(default=None, ge=1, le=128)
@@ -138,6 +140,10 @@ class Spec(Schema):
     """Bounds on what clients can ask of one replica."""
     replicas: int = Field(default=1, ge=0, le=2**31 - 1)
     """Number of pods. Default: 1."""
+    autoscaling: Autoscaling | None = None
+    """Let the load set the number of pods, in place of `replicas`."""
+    rollout: Rollout = Rollout()
+    """How pods are replaced when the spec changes."""
     resources: Resources = Resources()
     """Requests and limits, as on a container. What is left out is computed from the model."""
     storage: Storage | None = None

@@ -21,7 +21,9 @@ class Problem(_Output):
     """Why something failed. A container leaves one as its termination message."""
 
     reason: str = Field(pattern=r"^[A-Z][A-Za-z]{0,63}$")
+    """The cause, as one word."""
     message: str = Field(max_length=MAX_MESSAGE_LENGTH)
+    """The cause in full, and the way out."""
 
     @classmethod
     def of(cls, reason: str, message: str) -> "Problem":
@@ -81,6 +83,13 @@ class DownloadStatus(Transfer):
     """All three, in words."""
 
 
+class AutoscalingStatus(_Output):
+    replicas: int
+    """The number of pods that the load asks for."""
+    wake_port: int | None = None
+    """The gateway's port to which the Service leads while the model sleeps."""
+
+
 class Condition(_Output):
     type: str
     """Ready, Progressing or Degraded."""
@@ -106,8 +115,16 @@ class Status(_Output):
         json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]},
     )
     """Ready: a replica answers. Progressing: a change is under way. Degraded: something needs attention."""
+    warnings: list[Problem] | None = None
+    """What works, but probably not as intended."""
     url: str | None = None
     """The base address for OpenAI clients inside the cluster."""
+    service_name: str | None = None
+    """The Service's name, which is the resource's unless no Service may have that."""
+    current_revision: str | None = None
+    """The last revision that has served."""
+    target_revision: str | None = None
+    """The revision that the spec asks for, once it has resolved."""
     replicas: int = 0
     """Pods that exist."""
     ready_replicas: int = 0
@@ -120,3 +137,5 @@ class Status(_Output):
     """What each replica is given."""
     download: DownloadStatus | None = None
     """The progress of the download, while there is one."""
+    autoscaling: AutoscalingStatus | None = None
+    """What `spec.autoscaling` has decided."""

@@ -53,6 +53,37 @@ class Storage(Schema):
     """That claim's access mode. Default: ReadWriteOnce, which keeps all replicas on one node."""
 
 
+class Autoscaling(Schema):
+    rules = (
+        Rule(
+            "minReplicas must not be above maxReplicas",
+            "!has(self.minReplicas) || !has(self.maxReplicas) || self.minReplicas <= self.maxReplicas",
+            lambda scaling: scaling.min_replicas <= scaling.max_replicas,
+        ),
+    )
+
+    min_replicas: int = Field(default=1, ge=0, le=10000)
+    """With 0, an idle model sleeps, and a request wakes it. Default: 1."""
+    max_replicas: int = Field(ge=1, le=10000)
+    """The most pods that any load brings."""
+    target_concurrency: int | None = Field(default=None, ge=1, le=2**20)
+    """Running and waiting requests for each pod. Default: as many as a pod decodes together."""
+    idle_seconds: int = Field(default=300, ge=1, le=604800)
+    """How long a pod must go unneeded before it is removed. Default: 300."""
+
+
+class Rollout(Schema):
+    strategy: Literal["Auto", "Surge", "Recreate"] = "Auto"
+    """Surge starts a new pod before an old one stops, and Recreate does the reverse. Default: Auto, which surges,
+    and replaces in place where there is no room for that."""
+    surge_wait_seconds: int = Field(default=180, ge=0, le=86400)
+    """How long Auto waits for room, since a node may be on its way. Default: 180."""
+    drain_seconds: int = Field(default=110, ge=0, le=86400)
+    """How long a pod that is told to stop has to finish its answers. Default: 110."""
+    deadline_seconds: int = Field(default=3600, ge=1, le=604800)
+    """How long a new pod may take to become ready, download included, before a rollback. Default: 3600."""
+
+
 class Service(Schema):
     type: Literal["ClusterIP", "NodePort", "LoadBalancer"] = "ClusterIP"
     """Type of the Service. Default: ClusterIP."""

@@ -12,7 +12,6 @@ import uvloop
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
-from modelserver_core.names import DRAIN_SECONDS
 from modelserver_core.resource import ModelServer
 from modelserver_core.status import Failure
 from modelserver_serving.api.app import create_app
@@ -22,7 +21,7 @@ from modelserver_serving.api.keys import Keys
 from modelserver_serving.api.wire import MAX_BODY_BYTES
 from modelserver_serving.chat.model import ServedModel
 from modelserver_serving.engine.child import Child, Launcher
-from modelserver_serving.engine.supervisor import Supervisor
+from modelserver_serving.engine.supervisor import OUT_OF_MEMORY, Supervisor
 from modelserver_serving.logs import Recent
 
 if TYPE_CHECKING:
@@ -43,7 +42,7 @@ class _Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Answers that outlast the drain end with an error, just before uvicorn would cut them off."""
-        asyncio.get_running_loop().call_later(DRAIN_SECONDS, self._end_answers)
+        asyncio.get_running_loop().call_later(self._model.spec.rollout.drain_seconds, self._end_answers)
         await super().shutdown(sockets)
 
     def _end_answers(self) -> None:
@@ -75,7 +74,7 @@ def run_server(
             server_header=False,
             timeout_keep_alive=KEEP_ALIVE_SECONDS,
             timeout_lame_duck=_LAME_DUCK_SECONDS if hosting.in_pod else 0,
-            timeout_graceful_shutdown=DRAIN_SECONDS + 2,
+            timeout_graceful_shutdown=resource.spec.rollout.drain_seconds + 2,
         ),
     )
 
@@ -89,6 +88,15 @@ def run_server(
             # A pod that has served stays up with /livez failing, and the kubelet restarts it.
             if not (hosting.in_pod and model.ready.is_set()):
                 server.config.timeout_lame_duck, server.should_exit = 0, True
+
+    async def ask_for_memory() -> None:
+        """Where the kernel kills only the engine, the operator hears of it through our exit, at a quiet moment."""
+        await model.ready.wait()
+        assert model.engine is not None
+        await model.engine.ran_out_of_memory.wait()
+        while not model.engine.is_idle:  # noqa: ASYNC110
+            await asyncio.sleep(0.1)
+        server.should_exit = True
 
     async def announce(address: str) -> None:
         log.info("Listening on %s, and loading %s", address, model.name)
@@ -111,11 +119,14 @@ def run_server(
     async def run() -> None:
         host, port = listener.getsockname()[:2]
         address = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-        tasks = asyncio.create_task(run_model()), asyncio.create_task(announce(address))
+        tasks = [asyncio.create_task(run_model()), asyncio.create_task(announce(address))]
+        if hosting.in_pod:
+            tasks.append(asyncio.create_task(ask_for_memory()))
         await server.serve([listener])
         if tasks[0].done():
             tasks[0].result()
 
     uvloop.run(run())
-    if model.problem:
-        raise Failure(model.problem.reason, model.problem.message)
+    is_short = hosting.in_pod and model.engine and model.engine.ran_out_of_memory.is_set()
+    if problem := OUT_OF_MEMORY if is_short else model.problem:
+        raise Failure(problem.reason, problem.message)

@@ -4,6 +4,7 @@ import http.client
 import json
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import anthropic
 import openai
@@ -11,7 +12,7 @@ import pytest
 from websockets.sync.client import connect
 
 from tests.support.machine import eventually
-from tests.support.scripted_engine import CRASH, SLOW, script
+from tests.support.scripted_engine import CRASH, DEADLOCK, SLOW, TOIL, script
 from tests.support.scripted_server import scripted
 from tests.support.server import Server, streamed_text, user
 
@@ -85,6 +86,46 @@ def test_answer_goes_on_from_its_last_token_when_the_real_engine_is_killed():
         assert (server.health()["restarts"], "SIGKILL" in server.health()["last_error"]) == (1, True)
 
 
+def stopped_while_busy(server):
+    stream = server.chat(SLOW + script("abcdefghij" * 10), stream=True)
+    text = "".join(next(stream).choices[0].delta.content for _ in range(5))
+    server.engine().suspend()
+    return text + streamed_text(stream)
+
+
+def stopped_while_idle(server):
+    server.engine().suspend()
+    server.logged("hung")
+    return streamed_text(server.chat(script("abcdefghij" * 10), stream=True))
+
+
+def asked(fault):
+    return lambda server: streamed_text(server.chat(fault + script("abcdefghij" * 10), stream=True))
+
+
+def test_engine_that_hangs_is_replaced_and_one_that_computes_for_as_long_is_not(tmp_path):
+    def outcome(act):
+        with scripted(env={"MARK": str(tmp_path / "mark")}) as server:
+            server.openai.timeout = 60
+            return act(server), server.health()["restarts"], server.health()["last_error"]
+
+    # Side by side, since each waits for the watchdog.
+    with ThreadPoolExecutor(4) as pool:
+        *hung, slow = pool.map(outcome, [stopped_while_busy, stopped_while_idle, asked(DEADLOCK), asked(TOIL)])
+    assert hung == [("abcdefghij" * 10, 1, "The engine hung: it did nothing for 10 s.")] * 3
+    assert slow == ("abcdefghij" * 10, 0, None)
+
+
+def test_engine_that_keeps_dying_right_after_loading_is_given_up():
+    with scripted() as server:
+        for restarts in range(4):
+            eventually(
+                lambda wanted=("ok", restarts): (server.health()["status"], server.health()["restarts"]) == wanted
+            )
+            server.engine().kill()
+        assert server.process.wait(60) == 1
+
+
 def test_stream_that_the_engine_cannot_finish_ends_with_an_error_in_each_protocol():
     with scripted() as server:
         with pytest.raises(openai.APIError, match="crashed 3 times"):
@@ -94,6 +135,7 @@ def test_stream_that_the_engine_cannot_finish_ends_with_an_error_in_each_protoco
         with pytest.raises(anthropic.APIError, match="crashed 3 times"):
             list(server.anthropic.messages.create(model="x", messages=user(CRASH), max_tokens=9, stream=True))
         assert server.chat(script("fine")).choices[0].message.content == "fine"
+        assert server.health()["last_error"] == "The engine was ended by SIGABRT: kernel.c:7: ASSERT(rows > 0) failed"
 
 
 def test_request_that_crashes_the_engine_fails_alone():
@@ -108,7 +150,7 @@ def test_request_that_crashes_the_engine_fails_alone():
 
 
 def test_stream_that_outlasts_the_drain_ends_with_an_error():
-    with scripted(env={"DRAIN_SECONDS": "0.5"}) as server:
+    with scripted(rollout={"drainSeconds": 1}) as server:
         stream = server.chat(SLOW, stream=True)
         server.process.terminate()
         with pytest.raises(openai.APIError, match="server is stopping"):

@@ -12,12 +12,14 @@ from pathlib import Path
 import numpy as np
 
 from modelserver_core.sizing import Shape
+from modelserver_serving.engine.watchdog import STILL_SECONDS
 from modelserver_serving.runners.interface import Generator
 from modelserver_serving.runners.vocabulary import Vocabulary
 
 CONTROL = ["<s>", "<|im_start|>", "<|im_end|>"]
 BOS, _, END = range(256, 259)
 SLOW, CRASH, NAN = "go-slowly", "crash-the-engine", "give-nan"
+DEADLOCK, TOIL = "deadlock-once", "compute-for-long"
 
 
 def script(text):
@@ -41,6 +43,17 @@ class ByteTokenizer:
         return Vocabulary(pieces, [256, 257, 258], [], [END], BOS, True, {}, {"bos_token": "<s>"})
 
 
+def _answer(prompt):
+    said = re.findall(r"say:([0-9a-f]*)\.", prompt)
+    return [*bytes.fromhex(said[-1]), END] if said else []
+
+
+def _already_said(tokens):
+    """A resumed request brings the start of its answer."""
+    answer = _answer(bytes(token % 256 for token in tokens).decode("latin-1"))
+    return next((count for count in range(len(answer), 0, -1) if tokens[-count:] == answer[:count]), 0)
+
+
 class ScriptedRunner:
     def __init__(self, shape):
         self.shape = shape
@@ -55,14 +68,21 @@ class ScriptedRunner:
         tokens += chunk.tokens
         rows = np.full((chunk.outputs, ByteTokenizer.size), -50, np.float32)
         if chunk.outputs:
-            self.prompt_lengths.setdefault(chunk.sequence, len(tokens))
+            if chunk.sequence not in self.prompt_lengths:
+                self.prompt_lengths[chunk.sequence] = len(tokens) - _already_said(tokens)
             prompt = bytes(token % 256 for token in tokens[: self.prompt_lengths[chunk.sequence]]).decode("latin-1")
             position = len(tokens) - len(prompt)
             if CRASH in prompt:
+                os.write(2, b"kernel.c:7: ASSERT(rows > 0) failed\n/lib/libc.so.6(abort_on_error+0x7)[0x7f00]\n")
                 os.abort()
+            if DEADLOCK in prompt and position == 5 and not (mark := Path(os.environ["MARK"])).exists():
+                mark.touch()
+                time.sleep(3600)
+            began = time.monotonic()
+            while TOIL in prompt and position == 0 and time.monotonic() < began + STILL_SECONDS + 4:
+                pass
             time.sleep(0.01 if SLOW in prompt else 0)
-            said = re.findall(r"say:([0-9a-f]*)\.", prompt)
-            answer = [*bytes.fromhex(said[-1]), END] if said else None
+            answer = _answer(prompt)
             rows[-1, answer[position] if answer else ord("0") + len(tokens) % 10] = np.nan if NAN in prompt else 0
         return rows
 

@@ -1,7 +1,6 @@
 """The real `modelserver` command in front of the scripted engine."""
 
 import functools
-import os
 from pathlib import Path
 
 
@@ -13,12 +12,11 @@ def scripted(*arguments, **options):
 
 if __name__ == "__main__":
     from modelserver_cli import local, main
-    from modelserver_serving import server, startup
+    from modelserver_serving import startup
     from modelserver_serving.api import streaming
     from modelserver_serving.weights.cache import Weights
 
     startup.Launcher = functools.partial(startup.Launcher, module="tests.support.scripted_engine")
     local.obtain = lambda *_: Weights("llama-cpp", Path("unused"))
     streaming.HEARTBEAT_SECONDS = 0.2
-    server.DRAIN_SECONDS = float(os.environ.get("DRAIN_SECONDS", server.DRAIN_SECONDS))
     main.app()

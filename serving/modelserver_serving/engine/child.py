@@ -1,9 +1,11 @@
 """Starts an engine process. Kept light, so that the model can load while the API is still importing."""
 
 import os
+import re
 import socket
 import subprocess
 import sys
+import threading
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,12 +25,30 @@ _ENVIRONMENT = {
     "TOKENIZERS_PARALLELISM": "false",
     "RAYON_NUM_THREADS": "1",
 }
+_COMPLAINT = re.compile(rb"assert|error|fatal|failed|what\(\)", re.IGNORECASE)
 
 
-@dataclass(frozen=True)
 class Child:
-    process: subprocess.Popen[bytes]
-    socket: socket.socket
+    def __init__(self, process: subprocess.Popen[bytes], connection: socket.socket) -> None:
+        self.process = process
+        self.socket = connection
+        self._complaint = b""
+        self._reader = threading.Thread(target=self._pass_on_errors, daemon=True)
+        self._reader.start()
+
+    def last_words(self) -> str:
+        """Native code says why it aborts on standard error alone. Blocks until that is read."""
+        self._reader.join(1)
+        return self._complaint.decode(errors="replace").strip()
+
+    def _pass_on_errors(self) -> None:
+        assert self.process.stderr is not None
+        with self.process.stderr as lines:
+            for line in lines:
+                os.write(sys.stderr.fileno(), line)
+                # A backtrace follows the cause, in lines that open with a number or a library.
+                if _COMPLAINT.search(line) and not re.match(rb"#\d|\S+\(\S*\) ?\[0x", line):
+                    self._complaint = line
 
 
 @dataclass(frozen=True)
@@ -46,6 +66,7 @@ class Launcher:
             process = subprocess.Popen(
                 [sys.executable, "-P", "-m", self.module, *arguments],
                 stdin=subprocess.PIPE,
+                stderr=subprocess.PIPE,
                 pass_fds=[theirs.fileno()],
                 env={**_DEFAULTS, **os.environ, **_ENVIRONMENT},
                 # Ctrl-C must reach the API process alone, which lets streams finish first.

@@ -86,7 +86,9 @@ class ModelInfo(_Message, frozen=True):
     vocabulary: Vocabulary | None
 
 
-class LoadFailed(_Message, frozen=True):
+class Fatal(_Message, frozen=True):
+    """The engine's last word."""
+
     reason: str
     message: str
 
@@ -94,6 +96,11 @@ class LoadFailed(_Message, frozen=True):
 class Logged(_Message, frozen=True):
     level: int
     text: str
+
+
+class Pulse(_Message, frozen=True):
+    step: int | None
+    """The number of the oldest work in hand, which stays the same for as long as that makes no progress."""
 
 
 class Score(msgspec.Struct, array_like=True, frozen=True):
@@ -138,7 +145,7 @@ class Failed(_Message, frozen=True):
 Call = Tokenize | Detokenize | CheckGrammar | Embed | Rerank
 Command = Generate | Cancel | Call
 Event = Started | PromptScored | Token | Finished | Result | Failed
-Report = Event | ModelInfo | LoadFailed | Logged
+Report = Event | ModelInfo | Fatal | Logged | Pulse
 
 decode_commands = msgspec.msgpack.Decoder(list[Command]).decode
 decode_reports = msgspec.msgpack.Decoder(list[Report]).decode

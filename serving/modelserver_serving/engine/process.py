@@ -8,6 +8,7 @@ import os
 import socket
 import sys
 import threading
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import BinaryIO, NoReturn
@@ -51,6 +52,12 @@ class Channel(logging.Handler):
                 workers[0].receive(m.decode_commands(self._reader.read(*m.HEADER.unpack(header))))
         os._exit(0)
 
+    def beat(self, workers: list[Worker]) -> None:
+        with contextlib.suppress(OSError):
+            while True:
+                self.send([m.Pulse(workers[0].oldest_step if workers else None)])
+                time.sleep(1)
+
 
 def main(descriptor: str, backend: str, path: str, source: str) -> None:
     channel = Channel(int(descriptor))
@@ -59,7 +66,8 @@ def main(descriptor: str, backend: str, path: str, source: str) -> None:
     logging.getLogger("modelserver_serving").setLevel(spec.log_level.upper())
     log.setLevel(spec.log_level.upper())
     workers: list[Worker] = []
-    threading.Thread(target=channel.forward, args=(workers,), daemon=True).start()
+    for duty in (channel.forward, channel.beat):
+        threading.Thread(target=duty, args=(workers,), daemon=True).start()
 
     try:
         allowance = measure(spec)
@@ -68,15 +76,19 @@ def main(descriptor: str, backend: str, path: str, source: str) -> None:
         workers.append(Worker(model, spec, channel.send))
         info = workers[0].warm_up(backend, allowance.threads)
     except Failure as failure:
-        channel.send([m.LoadFailed(failure.problem.reason, str(failure))])
+        channel.send([m.Fatal(failure.problem.reason, str(failure))])
     except Exception as error:
         log.debug("The model did not load", exc_info=True)
-        channel.send([m.LoadFailed("LoadFailed", f"The model did not load: {type(error).__name__}: {error}")])
+        channel.send([m.Fatal("LoadFailed", f"The model did not load: {type(error).__name__}: {error}")])
     else:
         # What is loaded stays for good, and the collector would pause streams to walk it.
         gc.freeze()
         channel.send([info])
-        workers[0].run()
+        try:
+            workers[0].run()
+        except Exception as error:
+            channel.send([m.Fatal("EngineCrashed", f"The engine failed: {type(error).__name__}: {error}")])
+            raise
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Keeps one engine process alive. When it dies, another takes over each request from its last token."""
+"""Keeps one engine process alive. When it dies or hangs, another takes over each request from its last token."""
 
 import asyncio
 import contextlib
@@ -11,18 +11,24 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import msgspec
+import psutil
 
 from modelserver_core.status import Problem
 from modelserver_serving.engine import messages as m
 from modelserver_serving.engine.child import Child, Launcher
+from modelserver_serving.engine.watchdog import Watchdog
+from modelserver_serving.runners.machine import oom_kills
 
 log = logging.getLogger(__name__)
 
 MAX_FAILED_RESTARTS = 3
 # Requests that sat through this many crashes with no new token are sent one at a time, to find the cause.
 _SUSPICIOUS_CRASHES = 2
+# An engine that ends this soon, without having been asked anything, did not really start.
+_SETTLING_SECONDS = 30
 _NOBODY = 0
 _GAVE_UP = "The engine has failed and could not be restarted."
+OUT_OF_MEMORY = Problem.of("OOMKilled", "The engine ran out of memory.")
 
 Listener = Callable[[m.Event], None]
 
@@ -72,6 +78,7 @@ class Supervisor:
         self.state: Literal["loading", "ready", "restarting", "failed"] = "loading"
         self.info: m.ModelInfo | None = None
         self.loaded = asyncio.Event()
+        self.ran_out_of_memory = asyncio.Event()
         self.restarts = 0
         self.last_error: Problem | None = None
         self.generations = 0
@@ -82,7 +89,13 @@ class Supervisor:
         self._on_trial = _NOBODY
         self._ids = itertools.count(1)
         self._transport: asyncio.WriteTransport | None = None
-        self._load_failure: Problem | None = None
+        self._cause: Problem | None = None
+        self._watchdog = Watchdog()
+        self._unproven_until = 0.0
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._open
 
     @property
     def running(self) -> int:
@@ -124,7 +137,8 @@ class Supervisor:
         failed_restarts = 0
         while True:
             self.last_error = await self._attend(child)
-            failed_restarts = 0 if self.state == "ready" else failed_restarts + 1
+            has_worked = self.state == "ready" and asyncio.get_running_loop().time() >= self._unproven_until
+            failed_restarts = 0 if has_worked else failed_restarts + 1
             # A model that has never loaded will not load on a second try either.
             if self.info is None or failed_restarts >= MAX_FAILED_RESTARTS:
                 self.state = "failed"
@@ -139,7 +153,8 @@ class Supervisor:
             child = self._launcher.start()
 
     async def _attend(self, child: Child) -> Problem:
-        self._load_failure = None
+        self._cause, self._watchdog, kills = None, Watchdog(), oom_kills()
+        watching = asyncio.create_task(self._watch(child))
         try:
             self._transport, connection = await asyncio.get_running_loop().create_unix_connection(
                 lambda: _Connection(self._deliver), sock=child.socket
@@ -148,16 +163,33 @@ class Supervisor:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(asyncio.to_thread(child.process.wait), 5)
         finally:
+            watching.cancel()
             child.process.kill()
             self._transport = None
-        return self._load_failure or _exit_problem(await asyncio.to_thread(child.process.wait))
+        code = await asyncio.to_thread(child.process.wait)
+        if code == -signal.SIGKILL and oom_kills() > kills:
+            self.ran_out_of_memory.set()
+            return OUT_OF_MEMORY
+        return self._cause or _exit_problem(code, await asyncio.to_thread(child.last_words))
+
+    async def _watch(self, child: Child) -> None:
+        with contextlib.suppress(psutil.Error):
+            process = psutil.Process(child.process.pid)
+            while True:
+                await asyncio.sleep(1)
+                read = process.io_counters().read_bytes if hasattr(process, "io_counters") else 0
+                if verdict := self._watchdog.verdict(sum(process.cpu_times()[:4]), read):
+                    self._cause = Problem.of("EngineHung", verdict)
+                    child.process.kill()
 
     def _deliver(self, reports: list[m.Report]) -> None:
         for report in reports:
             if isinstance(report, m.Logged):
                 log.log(report.level, "%s", report.text)
-            elif isinstance(report, m.LoadFailed):
-                self._load_failure = Problem.of(report.reason, report.message)
+            elif isinstance(report, m.Pulse):
+                self._watchdog.pulse(report.step)
+            elif isinstance(report, m.Fatal):
+                self._cause = Problem.of(report.reason, report.message)
             elif isinstance(report, m.ModelInfo):
                 self._loaded(report)
             elif item := self._open.get(report.id):
@@ -166,6 +198,7 @@ class Supervisor:
 
     def _loaded(self, info: m.ModelInfo) -> None:
         self.info, self.state = info, "ready"
+        self._unproven_until = asyncio.get_running_loop().time() + _SETTLING_SECONDS if self.restarts else 0
         # Less memory may be free now than when these requests were measured.
         too_long = [
             request_id
@@ -221,10 +254,11 @@ class Supervisor:
     def _send(self, commands: Sequence[m.Command]) -> None:
         if commands and self.state == "ready" and self._transport and not self._transport.is_closing():
             self._transport.write(m.frame(commands))
+            self._unproven_until = 0
 
 
-def _exit_problem(code: int) -> Problem:
-    if code >= 0:
-        return Problem.of("EngineCrashed", f"The engine exited with status {code}.")
-    hint = ", as happens when memory runs out" if code == -signal.SIGKILL else ""
-    return Problem.of("EngineCrashed", f"The engine was ended by {signal.Signals(-code).name}{hint}.")
+def _exit_problem(code: int, words: str) -> Problem:
+    ending = f"exited with status {code}" if code >= 0 else f"was ended by {signal.Signals(-code).name}"
+    if code == -signal.SIGKILL:
+        return Problem.of("EngineCrashed", f"The engine {ending}, as happens when memory runs out.")
+    return Problem.of("EngineCrashed", f"The engine {ending}" + (f": {words}" if words else "."))

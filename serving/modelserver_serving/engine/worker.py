@@ -1,7 +1,9 @@
 """The engine's main loop. Steps run on this thread; tokenizing and other calls run beside them."""
 
+import itertools
 import logging
 import queue
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from functools import cached_property
@@ -31,15 +33,28 @@ class Worker:
         # A scoring call keeps its thread while it takes turns with the others.
         self._callers = ThreadPoolExecutor(4 if isinstance(model, Generator) else 64)
         self._open_calls: set[int] = set()
+        self._numbers = itertools.count()
+        self._steps: dict[int, int] = {}
         if isinstance(model, Generator):
             self._table = model.tokenizer.table()
             self._scheduler = Scheduler(model.runner, spec.engine.speculation)
         else:
             self._scoring = Scoring(model, spec.embedding.truncate)
 
+    @property
+    def oldest_step(self) -> int | None:
+        return min(self._steps.copy().values(), default=None)
+
+    def _begin_step(self) -> None:
+        self._steps[threading.get_ident()] = next(self._numbers)
+
+    def _rest(self) -> None:
+        self._steps.pop(threading.get_ident(), None)
+
     def warm_up(self, backend: str, threads: int) -> m.ModelInfo:
         """Prove that the model computes, and describe it."""
         model = self._model
+        self._begin_step()
         if not isinstance(model, Generator):
             model.encoder.run([model.encoder.passage("a", "b" if model.task == "rerank" else None, True)])
             return m.ModelInfo(backend, model.task, model.device, threads, model.encoder.context_length, 1, 0, None)
@@ -68,9 +83,12 @@ class Worker:
 
     def run(self) -> NoReturn:
         while True:
+            self._rest()
             for command in self._inbox.get():
+                self._begin_step()
                 self._schedule(command)
             while not self._scheduler.is_idle and self._inbox.empty():
+                self._begin_step()
                 if events := self._scheduler.step():
                     self._send(events)
 
@@ -89,7 +107,7 @@ class Worker:
 
     def _answer(self, call: m.Call) -> None:
         try:
-            if call.id in self._open_calls:
+            if self._goes_on(call):
                 self._send([m.Result(call.id, self._result(call))])
         except CancelledError:
             pass
@@ -100,6 +118,12 @@ class Worker:
             self._send([m.Failed(call.id, f"The engine failed with {type(error).__name__}.")])
         finally:
             self._open_calls.discard(call.id)
+            self._rest()
+
+    def _goes_on(self, call: m.Call) -> bool:
+        """Asked before each part of a call."""
+        self._begin_step()
+        return call.id in self._open_calls
 
     def _result(self, call: m.Call) -> Any:
         tokenizer = self._model.tokenizer
@@ -113,9 +137,9 @@ class Worker:
                 self._grammars.constraint(call.grammar)
                 return None
             case m.Embed():
-                return self._scoring.embed(call, lambda: call.id in self._open_calls)
+                return self._scoring.embed(call, lambda: self._goes_on(call))
             case m.Rerank():
-                return self._scoring.rerank(call, lambda: call.id in self._open_calls)
+                return self._scoring.rerank(call, lambda: self._goes_on(call))
 
 
 def encode_parts(tokenizer: Tokenizer, parts: list[str], add_special: bool) -> list[int]:

@@ -30,6 +30,15 @@ def measure(spec: Spec, root: Path = Path("/")) -> Allowance:
     return Allowance(threads, int(cap), True) if cap < memory.total else Allowance(threads, memory.available, False)
 
 
+def oom_kills(root: Path = Path("/")) -> int:
+    """How many processes of our cgroup the kernel has killed for lack of memory."""
+    for folder in _cgroups(root, "memory"):
+        words = _words(folder / "memory.events") + _words(folder / "memory.oom_control")
+        if "oom_kill" in words:
+            return int(words[words.index("oom_kill") + 1])
+    return 0
+
+
 def _cpu_quotas(root: Path) -> Iterator[float]:
     for folder in _cgroups(root, "cpu"):
         quota, period = _words(folder / "cpu.max") or [

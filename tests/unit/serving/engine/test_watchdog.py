@@ -1,0 +1,28 @@
+import pytest
+
+from modelserver_serving.engine.watchdog import Watchdog
+
+
+def seconds_to_verdict(step, cpu, read):
+    watchdog = Watchdog()
+    for second in range(1, 2000):
+        if step:
+            watchdog.pulse(step(second))
+        if watchdog.verdict(cpu * second, read * second):
+            return second
+    return None
+
+
+@pytest.mark.parametrize(
+    ("step", "cpu", "read", "seconds"),
+    [
+        pytest.param(lambda _: None, 0.001, 0, None, id="idle"),
+        pytest.param(lambda second: second // 600, 0.05, 0, None, id="long steps under a tiny quota"),
+        pytest.param(lambda second: second // 600, 0.001, 4096, None, id="paging in from a slow disk"),
+        pytest.param(None, 0, 0, 11, id="stopped"),
+        pytest.param(lambda _: 7, 0.001, 0, 11, id="deadlocked"),
+        pytest.param(lambda _: 7, 2, 0, 901, id="spinning"),
+    ],
+)
+def test_only_lack_of_progress_is_a_hang(step, cpu, read, seconds):
+    assert seconds_to_verdict(step, cpu, read) == seconds
