@@ -17,6 +17,7 @@ RUN python3 -m venv /opt/venv && /opt/venv/bin/pip install --no-cache-dir hatchl
 COPY pyproject.toml LICENSE /src/
 COPY cli /src/cli
 COPY core /src/core
+COPY gateway /src/gateway
 COPY operator /src/operator
 COPY serving /src/serving
 RUN touch /src/README.md && /opt/venv/bin/pip install --no-deps --no-build-isolation --root /out /src

@@ -29,7 +29,14 @@ nodeCache:
 # Defaults for every model's spec.pod, such as nodeSelector or tolerations, and a storageClassName for spec.storage.
 modelDefaults: {}
 
+# Serve only the ModelServers in these namespaces, with Roles in place of ClusterRoles. Default: the whole cluster.
+watchNamespaces: []
+
 operator:
+  # One works, and the others wait for its lease.
+  replicas: 2
+  # Models that get new pods at a time, when the operator or these values change.
+  concurrentUpgrades: 3
   resources:
     requests:
       cpu: 50m

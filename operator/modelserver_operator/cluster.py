@@ -1,70 +1,58 @@
-"""Reads and writes the Kubernetes API, in plain dictionaries."""
+"""Observes one ModelServer's surroundings, and writes its objects."""
 
 import asyncio
 import contextlib
-import json
+import time
 from dataclasses import replace
-from typing import Any
-from urllib.parse import quote
-
-from kubernetes.aio.client import ApiClient
 
 from modelserver_core import names
-from modelserver_core.status import Status
-from modelserver_operator import diagnosis
-from modelserver_operator.observed import Key, Object, Observed, resolver_label
+from modelserver_core.status import Failure, Status
+from modelserver_operator import diagnosis, objects
+from modelserver_operator.api import Api, ApiError, path
+from modelserver_operator.mirror import Mirror, address_of
+from modelserver_operator.observed import Key, Object, Observed, is_owned, resolver_label
+from modelserver_operator.scaling import wake_slice_name
+from modelserver_operator.watches import WATCHED
 
-_TIMEOUT_SECONDS = 30
 _LOG_SECONDS = 2
 _MOST_LOGS = 8
-_COLLECTIONS = {
-    names.KIND: (f"/apis/{names.API_VERSION}", names.PLURAL),
-    "Deployment": ("/apis/apps/v1", "deployments"),
-    "ReplicaSet": ("/apis/apps/v1", "replicasets"),
-    "ControllerRevision": ("/apis/apps/v1", "controllerrevisions"),
-    "Job": ("/apis/batch/v1", "jobs"),
-    "PersistentVolumeClaim": ("/api/v1", "persistentvolumeclaims"),
-    "Event": ("/api/v1", "events"),
-    "Service": ("/api/v1", "services"),
-    "Pod": ("/api/v1", "pods"),
-}
-
-
-class ApiError(Exception):
-    def __init__(self, status: int, message: str) -> None:
-        super().__init__(message)
-        self.status = status
 
 
 class Cluster:
-    def __init__(self, client: ApiClient) -> None:
-        self._client = client
+    def __init__(self, api: Api, mirror: Mirror) -> None:
+        self._api = api
+        self._mirror = mirror
 
-    async def knows_our_kind(self) -> bool:
-        return await self._get(f"/apis/{names.API_VERSION}") is not None
-
-    async def resource(self, key: Key) -> Object | None:
+    def resource(self, key: Key) -> Object | None:
         """None if the ModelServer is gone or going: its objects follow it by their owner references."""
-        resource = await self._get(_path(names.KIND, *key))
+        resource = self._mirror.get(names.KIND, *key)
         return None if resource is None or "deletionTimestamp" in resource["metadata"] else resource
 
-    async def observe(self, resource: Object, claim_names: list[str]) -> Observed:
+    def recall(self, resource: Object) -> Observed:
+        """What the mirror alone knows."""
         namespace, name = resource["metadata"]["namespace"], resource["metadata"]["name"]
-        child = names.child_name(name)
-        ours = f"{names.NAME_LABEL} in ({child},{resolver_label(name)})"
-        named = [("Deployment", child), ("Service", child), *(("PersistentVolumeClaim", item) for item in claim_names)]
-        listed = ("ReplicaSet", "Pod", "Job", "ControllerRevision")
-        (deployment, service, *claims), (sets, pods, jobs, revisions) = await asyncio.gather(
-            asyncio.gather(*(self._get(_path(kind, namespace, item)) for kind, item in named)),
-            asyncio.gather(*(self._list(kind, namespace, labelSelector=ours) for kind in listed)),
+        child, mirror = names.child_name(name), self._mirror
+        return Observed(
+            resource,
+            deployment=mirror.get("Deployment", namespace, child),
+            service=mirror.get("Service", namespace, child),
+            replica_sets=mirror.labelled("ReplicaSet", namespace, child),
+            labelled_pods=mirror.labelled("Pod", namespace, child, resolver_label(name)),
+            jobs=mirror.labelled("Job", namespace, child),
+            revisions=mirror.labelled("ControllerRevision", namespace, child),
+            budget=mirror.get("PodDisruptionBudget", namespace, child),
+            wake_slice=mirror.get("EndpointSlice", namespace, wake_slice_name(name)),
+            now=time.time(),
         )
-        by_name = dict(zip(claim_names, claims, strict=True))
-        observed = Observed(resource, deployment, service, sets, pods, jobs, revisions, by_name)
 
+    async def observe(self, resource: Object, claim_names: list[str]) -> Observed:
+        namespace = resource["metadata"]["namespace"]
+        claims = {name: await self._api.get("PersistentVolumeClaim", namespace, name) for name in claim_names}
+        observed = replace(self.recall(resource), claims=claims)
         warnings = []
         for item in observed.stuck:
             about = f"involvedObject.uid={item['metadata']['uid']},type=Warning"
-            warnings += await self._list("Event", namespace, fieldSelector=about)
+            warnings += [event async for event in self._api.list("Event", namespace, fieldSelector=about)]
         downloading = [pod for pod in observed.pods if diagnosis.stage(pod) == "Downloading"]
         # The oldest first: of those that share a volume, it has the lock.
         downloading = sorted(downloading, key=lambda pod: pod["metadata"]["creationTimestamp"])[:_MOST_LOGS]
@@ -72,64 +60,56 @@ class Cluster:
         logs = {pod["metadata"]["name"]: text for pod, text in zip(downloading, texts, strict=True)}
         return replace(observed, warnings=warnings, fetch_logs=logs)
 
-    async def apply(self, item: Object, subresource: str = "") -> None:
-        kind, subresource = ("Deployment", "/scale") if item["kind"] == "Scale" else (item["kind"], subresource)
-        path = _path(kind, item["metadata"]["namespace"], item["metadata"]["name"]) + subresource
-        await self._request("PATCH", path, item, fieldManager="modelserver", force="true")
+    async def has_external_autoscaler(self, key: Key) -> bool:
+        """KEDA makes a HorizontalPodAutoscaler too."""
+        items = self._api.list("HorizontalPodAutoscaler", key.namespace)
+        targets = [item["spec"]["scaleTargetRef"] async for item in items]
+        return any((target["kind"], target["name"]) == (names.KIND, key.name) for target in targets)
+
+    async def apply(self, item: Object, resource: Object) -> None:
+        """Raises Failure in place of taking over an object that is not this ModelServer's."""
+        address = address_of(item)
+        # Only labelled objects are watched, and somebody else's has no label.
+        live = self._mirror.get(*address) or await self._api.get(*address)
+        if live is None and item["kind"] == "Pod":
+            return
+        if live and item["kind"] != "Pod" and not is_owned(live, resource):
+            raise Failure("NameConflict", diagnosis.conflict(live).message)
+        if live and (managers := objects.reclaimed(live)):
+            metadata = {"managedFields": managers, "resourceVersion": live["metadata"]["resourceVersion"]}
+            await self._api.patch(path(*address), {"metadata": metadata}, "merge-patch+json")
+        # With its uid, the write fails if another object has taken the name meanwhile.
+        await self._write(item | {"metadata": item["metadata"] | {"uid": live["metadata"]["uid"]}} if live else item)
+
+    async def create(self, item: Object) -> None:
+        await self._api.request("POST", path(item["kind"], item["metadata"]["namespace"]), item)
 
     async def delete(self, item: Object) -> None:
         options = {"propagationPolicy": "Background", "preconditions": {"uid": item["metadata"]["uid"]}}
         try:
-            await self._request("DELETE", _path(item["kind"], *map(item["metadata"].get, Key._fields)), options)
+            await self._api.request("DELETE", path(*address_of(item)), options)
         except ApiError as error:
             if error.status not in (404, 409):
                 raise
+        if item["kind"] != "Pod":  # A pod lingers, and its watch says so.
+            self._mirror.drop(item)
 
     async def write_status(self, observed: Observed, status: Status) -> None:
         wanted = status.model_dump(mode="json", exclude_none=True)
         if wanted != observed.resource.get("status"):
             metadata = {name: observed.resource["metadata"][name] for name in ("namespace", "name", "uid")}
             resource = {"apiVersion": names.API_VERSION, "kind": names.KIND, "metadata": metadata, "status": wanted}
-            await self.apply(resource, "/status")
+            await self._write(resource, "/status")
 
-    async def _get(self, path: str, **query: str) -> Object | None:
-        try:
-            return await self._request("GET", path, None, **query)
-        except ApiError as error:
-            if error.status != 404:
-                raise
-            return None
-
-    async def _list(self, kind: str, namespace: str, **query: str) -> list[Object]:
-        reply = await self._request("GET", _path(kind, namespace), None, **query)
-        return [item | {"kind": kind} for item in reply["items"]]
+    async def _write(self, item: Object, subresource: str = "") -> None:
+        written = await self._api.patch(path(*address_of(item)) + subresource, item, "apply-patch+yaml", force="true")
+        if item["kind"] in WATCHED:
+            self._mirror.put(written)
 
     async def _fetch_log(self, pod: Object) -> bytes:
         """A node that does not answer costs only the progress figure."""
-        path = _path("Pod", pod["metadata"]["namespace"], pod["metadata"]["name"]) + "/log"
+        query = {"container": "fetch", "tailLines": "4", "limitBytes": "8192"}
         with contextlib.suppress(ApiError, TimeoutError):
             async with asyncio.timeout(_LOG_SECONDS):
-                return await self._exchange("GET", path, None, container="fetch", tailLines="4", limitBytes="8192")
+                return await self._api.exchange("GET", path(*address_of(pod)) + "/log", None, {}, query)
         return b""
-
-    async def _request(self, method: str, path: str, body: Object | None, **query: str) -> Object:
-        reply: Object = json.loads(await self._exchange(method, path, body, **query))
-        return reply
-
-    async def _exchange(self, method: str, path: str, body: Object | None, **query: str) -> bytes:
-        kind = "application/apply-patch+yaml" if method == "PATCH" else "application/json"
-        headers = {"Accept": "application/json, */*", "Content-Type": kind}
-        request = await self._client.param_serialize(
-            method, path, None, list(query.items()), headers, body, auth_settings=["BearerToken"]
-        )
-        response: Any = await self._client.call_api(*request, _request_timeout=_TIMEOUT_SECONDS)
-        content: bytes = await response.read()
-        if response.status >= 400:
-            raise ApiError(response.status, json.loads(content).get("message", ""))
-        return content
-
-
-def _path(kind: str, namespace: str, name: str = "") -> str:
-    prefix, plural = _COLLECTIONS[kind]
-    # A name may come from an annotation, which anyone who can make a pod can write.
-    return f"{prefix}/namespaces/{namespace}/{plural}/{quote(name, safe='')}".rstrip("/")

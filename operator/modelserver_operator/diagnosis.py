@@ -8,17 +8,23 @@ from typing import Literal
 from pydantic import ValidationError
 
 from modelserver_core.status import Problem, Transfer
-from modelserver_operator.observed import Object, condition
+from modelserver_operator.observed import Object, condition, seconds
 
 Stage = Literal["Pending", "Downloading", "Loading", "Ready"]
 
 _OURS = ("resolve", "open-cache", "fetch", "server")
 _IMAGE_REASONS = ("ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName")
+_LACK_OF_ROOM = re.compile("Insufficient|Too many pods|anti-affinity|topology spread|free ports|exceeded quota")
+_SHORT_RUN_SECONDS = 600
 _SETUP_REASONS = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError")
 
 
+def is_ready(pod: Object) -> bool:
+    return condition(pod, "Ready").get("status") == "True"
+
+
 def stage(pod: Object) -> Stage:
-    if condition(pod, "Ready").get("status") == "True":
+    if is_ready(pod):
         return "Ready"
     fetch = _container(pod, "fetch")
     if _has_succeeded(fetch):
@@ -32,10 +38,29 @@ def result(pod: Object, name: str) -> str:
     return str(container["state"]["terminated"].get("message", "")) if _has_succeeded(container) else ""
 
 
-def has_damaged_weights(pod: Object) -> bool:
-    """Only a new pod runs the init container again."""
-    found = problem(pod)
-    return found is not None and found.reason == "WeightsDamaged"
+def failures(pod: Object) -> int:
+    """How often the container has failed, if it has just done so again and had not run for long."""
+    container = _current(pod)
+    ended = _ending(container)
+    if "running" in container.get("state", {}) or not ended:
+        return 0
+    is_short = seconds(ended.get("finishedAt")) - seconds(ended.get("startedAt")) < _SHORT_RUN_SECONDS
+    return int(container.get("restartCount", 0)) + 1 if is_short else 1
+
+
+def oom(pod: Object) -> float | None:
+    """When a container last ended for lack of memory."""
+    for container in _containers(pod):
+        ended = _ending(container)
+        if container["name"] in _OURS and ended and _failure(container["name"], ended).reason == "OOMKilled":
+            return seconds(ended.get("finishedAt")) or 1
+    return None
+
+
+def is_lack_of_room(problem: Problem) -> bool:
+    """Whether stopping another pod could help. It cannot where no node matches at all."""
+    is_placing = problem.reason in ("Unschedulable", "ClaimNotShareable", "QuotaExceeded")
+    return is_placing and bool(_LACK_OF_ROOM.search(problem.message))
 
 
 def eviction(pod: Object) -> Problem:
@@ -51,6 +76,14 @@ def transfer(log: bytes) -> Transfer | None:
         with contextlib.suppress(ValueError, LookupError, TypeError, RecursionError):
             return Transfer.model_validate(json.loads(line)["download"])
     return None
+
+
+def conflict(foreign: Object) -> Problem:
+    return Problem.of(
+        "NameConflict",
+        f"A {foreign['kind']} named {foreign['metadata']['name']} exists and is not this ModelServer's: "
+        "delete it, or give the ModelServer another name.",
+    )
 
 
 def refusal(kind: str, message: str) -> Problem:
@@ -83,9 +116,8 @@ def problem(pod: Object) -> Problem | None:
         return None
     if (scheduled := condition(pod, "PodScheduled")).get("reason") == "Unschedulable":
         return Problem.of("Unschedulable", f"No node has room for the pod: {scheduled.get('message', '')}")
-    container = next((item for item in _containers(pod) if item["name"] in _OURS and not _is_done(item)), {})
-    state = container.get("state", {})
-    waiting = state.get("waiting", {})
+    container = _current(pod)
+    waiting = container.get("state", {}).get("waiting", {})
     if waiting.get("reason") in _IMAGE_REASONS:
         return Problem.of(
             "ImageUnavailable",
@@ -96,13 +128,19 @@ def problem(pod: Object) -> Problem | None:
         return Problem.of("SecretNotFound", f"There is no Secret {secret[1]} here: create it, and the model goes on.")
     if waiting.get("reason") in _SETUP_REASONS:
         return Problem.of("ContainerSetupFailed", f"The container cannot start: {waiting.get('message', '')}")
-    # The last failure stands while the next try runs, so that the status does not flap.
-    ended = state.get("terminated") or container.get("lastState", {}).get("terminated")
-    return _failure(container["name"], ended) if ended else None
+    return _failure(container["name"], ended) if (ended := _ending(container)) else None
+
+
+def _ending(container: Object) -> Object | None:
+    """The last failure stands while the next try runs, so that the status does not flap."""
+    ended: Object | None = container.get("state", {}).get("terminated") or container.get("lastState", {}).get(
+        "terminated"
+    )
+    return ended
 
 
 def _failure(name: str, ended: Object) -> Problem:
-    if ended.get("reason") == "OOMKilled":
+    if ended.get("reason") == "OOMKilled" and ended.get("exitCode"):
         return Problem.of("OOMKilled", f"The {name} container ran out of memory: raise spec.resources.limits.memory.")
     try:
         return Problem.model_validate_json(ended.get("message", ""))
@@ -115,6 +153,10 @@ def _containers(pod: Object) -> list[Object]:
     """In the order in which they run."""
     status = pod.get("status", {})
     return [*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())]
+
+
+def _current(pod: Object) -> Object:
+    return next((item for item in _containers(pod) if item["name"] in _OURS and not _is_done(item)), {})
 
 
 def _container(pod: Object, name: str) -> Object:

@@ -1,37 +1,39 @@
-"""kopf watches; every event only puts a key on the queue. So kopf adds no finalizer and stores nothing."""
+"""The operator's process: wait for the lease, then watch and reconcile until told to stop or the lease is lost."""
 
 import asyncio
 import logging
 import os
+import signal
 import socket
-from datetime import UTC, datetime, timedelta
-from pathlib import Path
-from typing import Any
+from typing import NoReturn
 
-import kopf
+from aiohttp import web
 from kubernetes.aio import client, config
 from pydantic import ValidationError
 
-from modelserver_core import names
 from modelserver_core.manifest import describe
 from modelserver_core.status import Failure
+from modelserver_operator import revisions
+from modelserver_operator.api import TROUBLES, Api
+from modelserver_operator.autoscaler import Autoscaler
 from modelserver_operator.cluster import Cluster
-from modelserver_operator.observed import OWNER_ANNOTATION, Key
-from modelserver_operator.reconcile import reconcile
+from modelserver_operator.lease import Lease
+from modelserver_operator.mirror import Mirror
+from modelserver_operator.observed import OWNER_ANNOTATION, Key, annotation
+from modelserver_operator.reconcile import Reconciler
 from modelserver_operator.settings import SETTINGS_VARIABLE, Settings
+from modelserver_operator.watches import Watches
 from modelserver_operator.work_queue import WorkQueue
 
 log = logging.getLogger(__name__)
 
 _WORKERS = 8
-_CHILDREN = (("apps", "v1", "deployments"), ("batch", "v1", "jobs"), ("", "v1", "services"), ("", "v1", "pods"))
-_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
+_PROBE_PORT = 8080
 
 
 def run_operator() -> None:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
     logging.getLogger("kopf.objects").setLevel(logging.WARNING)
-    logging.getLogger("aiohttp.access").setLevel(logging.WARNING)
     try:
         settings = Settings.model_validate_json(os.environ.get(SETTINGS_VARIABLE, "{}"))
     except ValidationError as error:
@@ -39,65 +41,65 @@ def run_operator() -> None:
     asyncio.run(_run(settings))
 
 
-async def _run(settings: Settings) -> None:
-    configuration = client.Configuration()
+async def _run(settings: Settings) -> NoReturn:
+    # No bound on connections, or requests that hang would hold up the rest, and the lease with them.
+    configuration = client.Configuration(connection_pool_maxsize=0)
     config.load_incluster_config(client_configuration=configuration)
-    async with client.ApiClient(configuration) as api:
-        cluster, queue = Cluster(api), WorkQueue()
-        # kopf looks for the kind once, and would idle for ever if Helm's CRD were not served yet.
-        while not await cluster.knows_our_kind():  # noqa: ASYNC110
+    api, queue = Api(client.ApiClient(configuration)), WorkQueue()
+    mirror = Mirror(queue.add)
+    watches = Watches(api, mirror, settings.watch_namespaces)
+    await _serve_probe(watches)
+
+    lease = Lease(api, settings.namespace, socket.gethostname())
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))  # Until kopf takes it over.
+    await lease.acquire()
+    log.info("This replica leads")
+    holding = asyncio.create_task(lease.hold())
+    working = asyncio.create_task(_work(api, mirror, watches, queue, settings))
+    await asyncio.wait([holding, working], return_when=asyncio.FIRST_COMPLETED)
+    # With no unwinding, which could still write after another replica has taken over.
+    if holding.done():
+        log.error("The lease is lost, so this replica stops")
+        os._exit(1)
+    holding.cancel()
+    if error := working.exception():
+        log.error("The operator failed", exc_info=error)
+    await lease.release()
+    os._exit(1 if error else 0)
+
+
+async def _work(api: Api, mirror: Mirror, watches: Watches, queue: WorkQueue, settings: Settings) -> None:
+    while True:
+        try:
+            await watches.fill()
+            break
+        except TROUBLES as error:  # Helm's CRD or our roles may not be in force yet.
+            log.warning("The cluster cannot be read yet: %r", error)
             await asyncio.sleep(1)
-        workers = [
-            asyncio.create_task(queue.work(lambda key: reconcile(key, cluster, settings))) for _ in range(_WORKERS)
-        ]
-        await kopf.operator(
-            registry=_registry(queue, configuration.host),
-            settings=_kopf_settings(),
-            standalone=True,
-            clusterwide=True,
-            # kopf's own guess fails under a UID that has no name.
-            identity=socket.gethostname(),  # type: ignore[arg-type]
-            liveness_endpoint="http://0.0.0.0:8080/livez",
-        )
-        for worker in workers:
-            worker.cancel()
+    cluster = Cluster(api, mirror)
+    autoscaler = Autoscaler(api, mirror, settings, queue.add)
+    await autoscaler.find_gateways()
+    upgrading = [
+        Key(item["metadata"]["namespace"], annotation(item, OWNER_ANNOTATION) or "")
+        for item in mirror.all("ControllerRevision")
+        if (verdict := revisions.verdict_of(item)) and verdict.purpose == "upgrade" and verdict.tried_since
+    ]
+    reconciler = Reconciler(cluster, autoscaler, settings, upgrading)
+    duties = [watches.run(), watches.audit_for_ever(), autoscaler.run()]
+    duties += [queue.work(reconciler.reconcile) for _ in range(_WORKERS)]
+    done, others = await asyncio.wait(map(asyncio.create_task, duties), return_when=asyncio.FIRST_COMPLETED)
+    for task in others:
+        task.cancel()
+    done.pop().result()
 
 
-def _registry(queue: WorkQueue, server: str) -> kopf.OperatorRegistry:
-    registry = kopf.OperatorRegistry()
+async def _serve_probe(watches: Watches) -> None:
+    async def livez(_: web.Request) -> web.Response:
+        dead = sorted({kind for kind, _ in watches.dead})
+        return web.json_response({"deadWatches": dead}, status=503 if dead else 200)
 
-    @kopf.on.login(registry=registry)
-    async def login(**_: Any) -> kopf.ConnectionInfo:
-        await asyncio.sleep(0.1)  # Bounds the rate of retries with credentials that stay bad.
-        # With an expiry kopf reads the rotated token in time, and a passing 401 does not end it.
-        expiration = datetime.now(UTC) + timedelta(minutes=30)
-        token = (_ACCOUNT / "token").read_text(encoding="utf-8").strip()
-        return kopf.ConnectionInfo(server=server, ca_path=_ACCOUNT / "ca.crt", token=token, expiration=expiration)
-
-    @kopf.on.event(names.GROUP, names.VERSION, names.PLURAL, registry=registry)
-    async def resource_changed(meta: kopf.Meta, **_: Any) -> None:
-        queue.add(Key(meta["namespace"], meta["name"]))
-
-    async def child_changed(meta: kopf.Meta, **_: Any) -> None:
-        if owner := meta.annotations.get(OWNER_ANNOTATION):
-            queue.add(Key(meta["namespace"], owner))
-
-    for group, version, plural in _CHILDREN:
-        kopf.on.event(group, version, plural, registry=registry, id=plural)(child_changed)
-    return registry
-
-
-def _kopf_settings() -> kopf.OperatorSettings:
-    settings = kopf.OperatorSettings()
-    settings.scanning.disabled = True
-    settings.posting.enabled = False
-    # kopf strips its finalizer from what it watches, and the default name is every kopf operator's.
-    settings.persistence.finalizer = f"{names.GROUP}/unused"
-    settings.networking.request_timeout = 30
-    settings.watching.connect_timeout = 10
-    settings.watching.server_timeout = 300
-    settings.watching.client_timeout = 330
-    settings.watching.chunk_size = 500
-    for child in _CHILDREN:
-        settings.watching.label_selectors[child] = names.NAME_LABEL
-    return settings
+    application = web.Application()
+    application.router.add_get("/livez", livez)
+    runner = web.AppRunner(application, access_log=None)
+    await runner.setup()
+    await web.TCPSite(runner, port=_PROBE_PORT).start()

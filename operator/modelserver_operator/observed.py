@@ -4,9 +4,12 @@ import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from modelserver_core.names import GROUP, child_name
+from modelserver_core.status import Problem
 
 Object = dict[str, Any]
 
@@ -18,6 +21,16 @@ REVISION_ANNOTATION = f"{GROUP}/revision"
 class Key(NamedTuple):
     namespace: str
     name: str
+
+
+@dataclass(frozen=True)
+class Scaling:
+    replicas: int
+    loads: Mapping[str, int]
+    """By the pods' names."""
+    is_blind: bool
+    wake_port: int | None
+    gateways: Sequence[str]
 
 
 @dataclass(frozen=True)
@@ -35,6 +48,14 @@ class Observed:
     """Events about what is `stuck`."""
     fetch_logs: Mapping[str, bytes] = field(default_factory=dict)
     """The last lines from pods that are downloading, by their names."""
+    budget: Object | None = None
+    wake_slice: Object | None = None
+    scaling: Scaling | None = None
+    may_upgrade: bool = True
+    """Whether it is this model's turn, should the operator want new pods for it."""
+    refusal: Problem | None = None
+    """What the API server has just said of the Deployment."""
+    now: float = 0
 
     @property
     def key(self) -> Key:
@@ -42,23 +63,26 @@ class Observed:
 
     @property
     def pods(self) -> list[Object]:
-        return [pod for pod in self._owned_pods if pod.get("status", {}).get("phase") not in ("Succeeded", "Failed")]
+        staying = [pod for pod in self.owned_pods if "deletionTimestamp" not in pod["metadata"]]
+        return [pod for pod in staying if pod.get("status", {}).get("phase") not in ("Succeeded", "Failed")]
+
+    def revision_pods(self, revision: str) -> list[Object]:
+        return [pod for pod in self.pods if annotation(pod, REVISION_ANNOTATION) == revision]
+
+    def other_pods(self, revision: str) -> list[Object]:
+        return [pod for pod in self.pods if annotation(pod, REVISION_ANNOTATION) != revision]
 
     @property
     def evicted_pods(self) -> list[Object]:
-        return [pod for pod in self._owned_pods if pod.get("status", {}).get("reason") == "Evicted"]
+        return [pod for pod in self.owned_pods if pod.get("status", {}).get("reason") == "Evicted"]
 
-    @property
-    def _owned_pods(self) -> list[Object]:
+    @cached_property
+    def owned_pods(self) -> list[Object]:
         """By ownership, since anyone can put our label on a pod."""
         if self.deployment is None or not is_owned(self.deployment, self.resource):
             return []
         sets = [item for item in self.replica_sets if is_owned(item, self.deployment)]
-        return [
-            pod
-            for pod in self.labelled_pods
-            if any(is_owned(pod, item) for item in sets) and "deletionTimestamp" not in pod["metadata"]
-        ]
+        return [pod for pod in self.labelled_pods if any(is_owned(pod, item) for item in sets)]
 
     @property
     def stuck(self) -> list[Object]:
@@ -86,6 +110,10 @@ def resolver_label(name: str) -> str:
 
 def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def seconds(time: str | None) -> float:
+    return datetime.fromisoformat(time).timestamp() if time else 0
 
 
 def is_owned(child: Object, owner: Object) -> bool:

@@ -1,15 +1,18 @@
 """Decides, with no I/O, what to write."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
+from modelserver_core import names
 from modelserver_core.quantity import parse_quantity
 from modelserver_core.resolution import Resolution
 from modelserver_core.resource import Spec
-from modelserver_core.status import Failure, Problem, Resolved, Sizing
-from modelserver_operator import diagnosis, objects, resolving, storage
+from modelserver_core.status import Failure, Problem, Sizing
+from modelserver_operator import diagnosis, healing, objects, resolving, revisions, rollout, scaling, storage, trouble
 from modelserver_operator.allotment import allot
-from modelserver_operator.observed import REVISION_ANNOTATION, Object, Observed, annotation, is_owned
-from modelserver_operator.pod_template import pod_template
+from modelserver_operator.observed import Object, Observed, annotation, digest, is_owned, seconds
+from modelserver_operator.pod_template import pod_settings, pod_template
+from modelserver_operator.revisions import History, Pods, Revision, Verdict
+from modelserver_operator.rollout import Course
 from modelserver_operator.settings import Settings
 
 
@@ -17,15 +20,31 @@ from modelserver_operator.settings import Settings
 class Plan:
     spec: Spec | None = None
     changes: tuple[Object, ...] = ()
-    """The objects that differ from what is wanted."""
+    """The objects that differ from what is wanted, in the order in which they must be written."""
     removals: tuple[Object, ...] = ()
     obstacle: Problem | None = None
     job: Object | None = None
     """The Job that is awaited, until the model is resolved."""
-    resolved: Resolved | None = None
-    sizing: Sizing | None = None
-    revision: str | None = None
-    """That of the pods that are wanted."""
+    course: Course = field(default_factory=lambda: Course(History()))
+    target: str | None = None
+    """The revision that the spec asks for."""
+    is_paused: bool = False
+
+    @property
+    def running(self) -> Revision | None:
+        return self.course.history.running
+
+    @property
+    def sizing(self) -> Sizing | None:
+        return self.running.pods.sizing if self.running else None
+
+    def writing(self, *pairs: tuple[Object, Object | None]) -> "Plan":
+        """Each pair is an object as it is wanted and as it is."""
+        changes = [wanted for wanted, live in pairs if not objects.is_current(wanted, live)]
+        return replace(self, changes=(*self.changes, *changes))
+
+    def removing(self, *items: Object) -> "Plan":
+        return replace(self, removals=(*self.removals, *items))
 
 
 def make_plan(observed: Observed, spec: Spec, settings: Settings) -> Plan:
@@ -38,66 +57,120 @@ def make_plan(observed: Observed, spec: Spec, settings: Settings) -> Plan:
         claims[name] = claim
     for live in (observed.deployment, *(live for _, live in pairs)):
         if live is not None and not is_owned(live, resource):
-            message = (
-                f"A {live['kind']} named {live['metadata']['name']} exists and is not this ModelServer's: "
-                "delete it, or give the ModelServer another name."
-            )
-            return Plan(spec, obstacle=Problem.of("NameConflict", message))
+            return Plan(spec, obstacle=diagnosis.conflict(live))
 
-    plan = Plan(spec, tuple(wanted for wanted, live in pairs if not objects.is_contained(wanted, live)))
-    plan, resolution = _resolve(replace(plan, obstacle=storage.obstacle(claims)), observed, spec, settings)
+    restart = annotation(resource, names.RESTART_ANNOTATION)
+    intent = digest([pod_settings(spec), spec.pod.as_given(), name, resolving.revision_name(resource, spec), restart])
+    attempt = digest([intent, spec.rollout.as_given(), spec.storage and spec.storage.as_given()])
+    history = revisions.read(observed)
+    if observed.deployment and not history.all:
+        history = revisions.adopted(observed, intent)
+    course = rollout.reviewed(history, observed, attempt)
+    if annotation(resource, names.PAUSED_ANNOTATION) not in (None, "false"):
+        return Plan(spec, course=course, is_paused=True)
+
+    plan = Plan(spec, obstacle=storage.obstacle(claims), course=course).writing(*pairs)
+    plan, resolution = _resolve(plan, observed, spec, settings, attempt)
+    wanted = None
     if resolution and not plan.obstacle:
         try:
-            return _deploy(plan, replace(observed, claims=claims), spec, resolution, settings)
+            wanted = _wanted(replace(observed, claims=claims), spec, resolution, settings, intent, course.history)
         except Failure as failure:
-            plan = replace(plan, obstacle=failure.problem)
-    # The old pods go on serving meanwhile, in the number that is wanted, unless the Job needs their volume.
-    replicas = 0 if resolution is None and storage.model_access(spec, claims) == "pod" else spec.replicas
-    if observed.deployment and observed.deployment["spec"]["replicas"] != replicas:
-        return replace(plan, changes=(*plan.changes, objects.scale(observed.deployment, replicas)))
-    return plan
+            is_new = course.history.good and course.history.good.verdict.intent != intent
+            plan = _rejecting(plan, attempt, failure.problem) if is_new else replace(plan, obstacle=failure.problem)
+    course = rollout.steered(plan.course, None if plan.course.rejects(None) else wanted, observed, spec)
+    plan = replace(plan, course=rollout.judged(course, observed, spec, attempt), target=wanted.id if wanted else None)
+    # The Job may need the volume that the pod holds.
+    makes_way = resolution is None and plan.job and storage.model_access(spec, claims) == "pod"
+    return _deploy(plan, observed, spec, 0 if makes_way else spec.replicas)
 
 
-def _resolve(plan: Plan, observed: Observed, spec: Spec, settings: Settings) -> tuple[Plan, Resolution | None]:
-    jobs = observed.own(observed.jobs)
-    if resolution := resolving.stored(observed, spec):
-        return replace(plan, removals=tuple(jobs), resolved=resolution.resolved), resolution
-    if plan.obstacle or not spec.replicas:
-        return replace(plan, removals=tuple(jobs)), None
+def _rejecting(plan: Plan, attempt: str, problem: Problem) -> Plan:
+    return (
+        plan
+        if plan.course.rejects(None)
+        else replace(plan, course=rollout.rejected(plan.course, attempt, None, problem))
+    )
+
+
+def _resolve(
+    plan: Plan, observed: Observed, spec: Spec, settings: Settings, attempt: str
+) -> tuple[Plan, Resolution | None]:
+    jobs, resolution = observed.own(observed.jobs), resolving.stored(observed, spec)
+    if resolution or plan.obstacle or not spec.replicas or plan.course.rejects(None):
+        return plan.removing(*jobs), resolution
     wanted = resolving.job(observed, spec, settings)
     live = next((job for job in jobs if job["metadata"]["name"] == wanted["metadata"]["name"]), None)
-    plan = replace(plan, removals=tuple(job for job in jobs if job is not live))
+    plan = plan.removing(*(job for job in jobs if job is not live))
     if live is None:
-        return replace(plan, changes=(*plan.changes, wanted), job=wanted), None
-    if resolution := resolving.reported(observed.pods_of(live)):
+        return replace(plan.writing((wanted, None)), job=wanted), None
+    pods = observed.pods_of(live)
+    if resolution := resolving.reported(pods):
         # Stored first, and used on the next pass: pods must never run on a result that could still be lost.
-        return replace(plan, changes=(*plan.changes, resolving.revision(observed.resource, spec, resolution))), None
+        return replace(plan.writing((resolving.revision(observed.resource, spec, resolution), None)), job=live), None
     if live.get("status", {}).get("succeeded"):  # Its pod is gone, or left no report that we can read.
-        message = "The resolve Job left no report. If spec.pod.image is set, it must be of this release."
-        is_due = not observed.pods_of(live)
-        obstacle = None if is_due else Problem.of("ContainerFailed", message)
-        return replace(plan, removals=(*plan.removals, *[live] * is_due), obstacle=obstacle), None
+        if not pods:
+            return plan.removing(live), None
+        if all(pod["status"].get("phase") == "Succeeded" for pod in pods):
+            message = "The resolve Job left no report. If spec.pod.image is set, it must be of this release."
+            plan = replace(plan, obstacle=Problem.of("ContainerFailed", message))
+    good = plan.course.history.good
+    if good and good.verdict.resolution != resolving.revision_name(observed.resource, spec):
+        began, problem = seconds(live["metadata"].get("creationTimestamp")), trouble.of_job(observed, live)
+        failure = plan.obstacle or trouble.lasting(pods, observed.now)
+        if failure := failure or trouble.overdue(began, problem, spec, observed.now):
+            return _rejecting(replace(plan, obstacle=None), attempt, failure).removing(live), None
     return replace(plan, job=live), None
 
 
-def _deploy(plan: Plan, observed: Observed, spec: Spec, resolution: Resolution, settings: Settings) -> Plan:
+def _wanted(
+    observed: Observed, spec: Spec, resolution: Resolution, settings: Settings, intent: str, history: History
+) -> Revision:
     cache = observed.claims.get(storage.cache_claim_name(observed.key.name, spec) or "")
     allotment = allot(spec, resolution, _size(cache) if cache else None, not cache and not settings.node_cache_path)
-    access = storage.access(observed.claims)
-    template = pod_template(observed.key, spec, resolution.resolved, allotment, access, settings)
-    deployment = objects.deployment(observed.resource, spec, template, can_surge=access != "pod")
-    revision = annotation(template, REVISION_ANNOTATION)
-    # Earlier resolutions stay until their pods are gone, so that undoing a bad edit brings back the same bytes.
-    is_rolled_out = {annotation(pod, REVISION_ANNOTATION) for pod in observed.pods} == {revision}
-    current = resolving.revision_name(observed.resource, spec)
-    outdated = [item for item in observed.own(observed.revisions) if item["metadata"]["name"] != current]
-    return replace(
-        plan,
-        changes=(*plan.changes, *[deployment] * (not objects.is_contained(deployment, observed.deployment))),
-        removals=(*plan.removals, *outdated * is_rolled_out, *filter(diagnosis.has_damaged_weights, observed.pods)),
+    access, name = storage.access(observed.claims), resolving.revision_name(observed.resource, spec)
+    pods = Pods(
+        template=pod_template(observed.resource, spec, resolution.resolved, allotment, access, settings),
+        resolved=resolution.resolved,
         sizing=allotment.status,
-        revision=revision,
+        is_exclusive=access == "pod",
+        has_our_limit="memory" in allotment.server["limits"] and "memory" not in spec.resources.limits,
     )
+    # The same weights are likely to need the same headroom again.
+    raises = max((item.pods.raises for item in history.all if item.verdict.resolution == name), default=0)
+    while pods.has_our_limit and pods.raises < raises:
+        pods = healing.grown(pods)
+    return Revision(pods, Verdict(intent=intent, resolution=name))
+
+
+def _deploy(plan: Plan, observed: Observed, spec: Spec, replicas: int) -> Plan:
+    plan = _optional(plan, observed, scaling.wake_slice(observed), observed.wake_slice)
+    if plan.running is None:
+        return plan
+    running, looping, notes = healing.replaced(plan.running, observed)
+    history = plan.course.history
+    history = History(history.good, running) if history.trial else History(running)
+    plan = replace(plan, course=replace(plan.course, history=history, notes=(*plan.course.notes, *notes)))
+
+    stored = {item["metadata"]["name"]: item for item in observed.own(observed.revisions)}
+    records = [revisions.stored_form(observed, item) for item in history.all]
+    deployment = objects.deployment(
+        observed.resource, replicas, running.pods.template, rollout.pace(history, observed, spec)
+    )
+    plan = plan.writing(
+        *((item, stored.get(item["metadata"]["name"])) for item in records),
+        *scaling.deletion_costs(observed, replicas),
+        (deployment, observed.deployment),
+    )
+    # A resolution stays as long as a revision of it does, so that undoing a bad edit brings back the same bytes.
+    kept = [item["metadata"]["name"] for item in records] + [item.verdict.resolution for item in history.all]
+    kept.append(resolving.revision_name(observed.resource, spec))
+    plan = plan.removing(*looping, *(item for name, item in stored.items() if name not in kept))
+    return _optional(plan, observed, objects.budget(observed.resource) if replicas > 1 else None, observed.budget)
+
+
+def _optional(plan: Plan, observed: Observed, wanted: Object | None, live: Object | None) -> Plan:
+    return plan.writing((wanted, live)) if wanted else plan.removing(*observed.own([live] if live else []))
 
 
 def _size(claim: Object) -> float:

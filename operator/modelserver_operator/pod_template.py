@@ -3,24 +3,37 @@
 from modelserver_core import names
 from modelserver_core.resource import Spec
 from modelserver_core.status import Resolved
+from modelserver_core.workload import Pod
 from modelserver_operator import containers, storage
 from modelserver_operator.allotment import Allotment
-from modelserver_operator.observed import REVISION_ANNOTATION, Key, Object, digest
+from modelserver_operator.observed import REVISION_ANNOTATION, Key, Object, annotation, digest
 from modelserver_operator.settings import Settings
 
 _IMAGE_GROUP = 65532
 _KEYS = "modelserver-keys"
 # Left out of what the containers read, so that changing them rolls no pod without need.
-_NOT_FOR_CONTAINERS = ("replicas", "service", "storage", "pod")
+_NOT_FOR_CONTAINERS = ("replicas", "autoscaling", "aliases", "rollout", "service", "storage", "pod")
+_TEMPLATE_LABEL = f"{names.GROUP}/template"
+# Kubernetes takes about 50 s to give a node up, and by default leaves its pods there for 300 more.
+_LOST_NODE_SECONDS = 10
+
+
+def pod_settings(spec: Spec) -> Object:
+    seen = {name: value for name, value in spec.as_given().items() if name not in _NOT_FOR_CONTAINERS}
+    drain = spec.rollout.as_given().get("drainSeconds")
+    return seen if drain is None else seen | {"rollout": {"drainSeconds": drain}}
 
 
 def pod_template(
-    key: Key, spec: Spec, resolved: Resolved, allotment: Allotment, access: storage.Access, settings: Settings
+    resource: Object, spec: Spec, resolved: Resolved, allotment: Allotment, access: storage.Access, settings: Settings
 ) -> Object:
+    key = Key(resource["metadata"]["namespace"], resource["metadata"]["name"])
     pod, child = containers.with_defaults(spec.pod, settings.model_defaults), names.child_name(key.name)
-    seen = {name: value for name, value in spec.as_given().items() if name not in _NOT_FOR_CONTAINERS}
-    seen["resources"] = allotment.server
-    manifest = {"spec": seen, "status": {"resolved": resolved.model_dump(exclude_none=True)}}
+    manifest = {
+        "metadata": {"name": key.name, "uid": resource["metadata"]["uid"]},
+        "spec": pod_settings(spec) | {"resources": allotment.server},
+        "status": {"resolved": resolved.model_dump(exclude_none=True)},
+    }
     volumes, mounts = storage.model_volumes(spec, with_cache=True)
     volumes.append(storage.cache_volume(*key, spec, settings))
     image = settings.serving_cuda_image if spec.resources.wants_gpu else settings.serving_image
@@ -38,17 +51,39 @@ def pod_template(
     template = containers.base_template(key.name, child, manifest, pod, volumes)
     body = template["spec"]
     body["initContainers"] = [_opening(fetch, cache), fetch] if storage.uses_node_cache(spec, settings) else [fetch]
-    body |= {"containers": [server], "terminationGracePeriodSeconds": names.DRAIN_SECONDS + 10}
+    body |= {"containers": [server], "terminationGracePeriodSeconds": spec.rollout.drain_seconds + 10}
     if spec.storage:
         # A new volume belongs to root.
         writable = {"fsGroup": _IMAGE_GROUP, "fsGroupChangePolicy": "OnRootMismatch"}
         body["securityContext"] = writable | body["securityContext"]
     if access == "node":
         body["affinity"] = on_one_node(pod.affinity, child)
+    if access == "cluster":
+        _make_movable(template, pod, child)
     annotations = template["metadata"]["annotations"]
+    if restart := annotation(resource, names.RESTART_ANNOTATION):
+        annotations[names.RESTART_ANNOTATION] = restart
     annotations.setdefault("kubectl.kubernetes.io/default-container", "server")
     annotations[REVISION_ANNOTATION] = digest(template)
     return template
+
+
+def _make_movable(template: Object, pod: Pod, child: str) -> None:
+    """Whatever the number of replicas, so that scaling rolls no pod."""
+    body, labels = template["spec"], template["metadata"]["labels"]
+    tolerated = {item.get("key") for item in pod.tolerations if item.get("effect", "NoExecute") in ("", "NoExecute")}
+    body["tolerations"] = pod.tolerations + [
+        {"key": taint, "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": _LOST_NODE_SECONDS}
+        for taint in ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable")
+        if not tolerated & {taint, None, ""}
+    ]
+    if not pod.topology_spread_constraints and "podAntiAffinity" not in pod.affinity:
+        # Away from pods of the same template only: those of the last one are about to go.
+        labels[_TEMPLATE_LABEL] = digest(template)
+        alike = {"matchLabels": {names.NAME_LABEL: child, _TEMPLATE_LABEL: labels[_TEMPLATE_LABEL]}}
+        term = {"weight": 100, "podAffinityTerm": {"topologyKey": "kubernetes.io/hostname", "labelSelector": alike}}
+        apart = {"preferredDuringSchedulingIgnoredDuringExecution": [term]}
+        body["affinity"] = pod.affinity | {"podAntiAffinity": apart}
 
 
 def on_one_node(affinity: Object, child: str) -> Object:
@@ -75,7 +110,8 @@ _PORTS_AND_PROBES = {
     "ports": [{"name": "http", "containerPort": names.PORT}],
     # /livez passes while the model loads, so a large model needs no longer allowance than a small one.
     "startupProbe": _probe("/livez", 1, 120),
-    "livenessProbe": _probe("/livez", 5, 3),
+    # A server that has failed has no answers left to finish.
+    "livenessProbe": _probe("/livez", 5, 3) | {"terminationGracePeriodSeconds": 5},
     # Patient enough that a restart of the engine, during which requests are held, keeps the pod in service.
     "readinessProbe": _probe("/readyz", 1, 10),
 }

@@ -1,64 +1,104 @@
 """Observe, plan, apply, write the status."""
 
-from datetime import UTC, datetime
+import contextlib
+from collections.abc import Iterable
+from dataclasses import replace
 
 from pydantic import ValidationError
 
 from modelserver_core.manifest import describe
 from modelserver_core.resource import Spec
-from modelserver_core.status import Problem
-from modelserver_operator import diagnosis, storage
-from modelserver_operator.cluster import ApiError, Cluster
-from modelserver_operator.observed import Key, Observed
+from modelserver_core.status import Failure, Problem, Status
+from modelserver_operator import diagnosis, events, storage
+from modelserver_operator.api import ApiError
+from modelserver_operator.autoscaler import Autoscaler
+from modelserver_operator.cluster import Cluster
+from modelserver_operator.observed import Key, Object, Observed
 from modelserver_operator.plan import Plan, make_plan
 from modelserver_operator.settings import Settings
 from modelserver_operator.status import make_status
 
-# Watches bring most changes. These cover a download's progress, what we do not watch, and an event lost in a gap.
-_DOWNLOAD_SECONDS = 3
-_OBSTACLE_SECONDS = 10
+# Watches bring most changes. These cover a download's progress, waits that run out, and what we do not watch.
+_BUSY_SECONDS = 3
+_TROUBLE_SECONDS = 10
 _RESYNC_SECONDS = 300
 
 
-async def reconcile(key: Key, cluster: Cluster, settings: Settings) -> float | None:
-    """Bring one ModelServer's objects and status in line with its spec. Returns when to look again."""
-    resource = await cluster.resource(key)
-    if resource is None:
-        return None
-    try:
-        spec = Spec.model_validate(resource["spec"])
-    except ValidationError as error:
-        observed = await cluster.observe(resource, [])
-        plan = Plan(obstacle=Problem.of("InvalidSpec", describe(error)))
-    else:
-        observed = await cluster.observe(resource, storage.claim_names(key.name, spec))
-        plan = make_plan(observed, spec, settings)
-    refusal = await _carry_out(plan, cluster)
-    await cluster.write_status(observed, make_status(observed, plan, refusal, datetime.now(UTC)))
-    return _next_look(observed, plan, refusal)
+class Reconciler:
+    def __init__(self, cluster: Cluster, autoscaler: Autoscaler, settings: Settings, upgrading: Iterable[Key]) -> None:
+        self._cluster = cluster
+        self._autoscaler = autoscaler
+        self._settings = settings
+        self._upgrading = set(upgrading)
 
+    async def reconcile(self, key: Key) -> float | None:
+        """Bring one ModelServer's objects and status in line with its spec. Returns when to look again."""
+        resource = self._cluster.resource(key)
+        if resource is None:
+            self._upgrading.discard(key)
+            self._autoscaler.forget(key)
+            return None
+        observed, plan = await self._observe_and_plan(key, resource)
+        kind, refusal = await self._carry_out(plan, resource)
+        if kind == "Deployment" and plan.spec and plan.course.history.good and plan.course.history.trial:
+            observed = replace(observed, refusal=refusal, revisions=self._cluster.recall(resource).revisions)
+            plan = self._plan(observed, plan.spec)
+            _, refusal = await self._carry_out(plan, resource)
+        status = make_status(observed, plan, refusal, self._settings)
+        await self._cluster.write_status(observed, status)
+        for note in (*plan.course.notes, *events.transitions(resource, status)):
+            with contextlib.suppress(ApiError):  # A namespace that is going takes none.
+                await self._cluster.create(events.event(resource, note, observed.now))
+        return _next_look(observed, plan, status)
 
-async def _carry_out(plan: Plan, cluster: Cluster) -> Problem | None:
-    """One refused object does not hold up the others."""
-    refusal = None
-    for item in plan.changes:
+    async def _observe_and_plan(self, key: Key, resource: Object) -> tuple[Observed, Plan]:
         try:
-            await cluster.apply(item)
-        except ApiError as error:
-            # Server-side apply reports a misspelt field of spec.pod as a 500.
-            if error.status not in (400, 403, 422) and "failed to create typed patch object" not in str(error):
-                raise
-            refusal = refusal or diagnosis.refusal(item["kind"], str(error))
-    for item in plan.removals:
-        await cluster.delete(item)
-    return refusal
+            spec = Spec.model_validate(resource["spec"])
+        except ValidationError as error:
+            return self._cluster.recall(resource), Plan(obstacle=Problem.of("InvalidSpec", describe(error)))
+        rules = spec.autoscaling if spec.autoscaling and not await self._cluster.has_external_autoscaler(key) else None
+        observed = await self._cluster.observe(resource, storage.claim_names(key.name, spec))
+        if rules:
+            scaling = self._autoscaler.follow(observed, rules)
+            observed, spec = replace(observed, scaling=scaling), spec.model_copy(update={"replicas": scaling.replicas})
+        else:
+            self._autoscaler.forget(key)
+        return observed, self._plan(observed, spec)
+
+    def _plan(self, observed: Observed, spec: Spec) -> Plan:
+        """Nothing is awaited here, so two models never take the same turn to upgrade."""
+        self._upgrading.discard(observed.key)
+        may_upgrade = len(self._upgrading) < self._settings.concurrent_upgrades
+        plan = make_plan(replace(observed, may_upgrade=may_upgrade), spec, self._settings)
+        trial = plan.course.history.trial
+        if trial and trial.verdict.purpose == "upgrade" and spec.replicas and not plan.is_paused:
+            self._upgrading.add(observed.key)
+        return plan
+
+    async def _carry_out(self, plan: Plan, resource: Object) -> tuple[str, Problem | None]:
+        """Returns the first kind that was refused, and why. One refused object does not hold up the others."""
+        refusals = []
+        for item in plan.changes:
+            try:
+                await self._cluster.apply(item, resource)
+            except Failure as conflict:
+                return "", conflict.problem
+            except ApiError as error:
+                # Server-side apply reports a misspelt field of spec.pod as a 500.
+                if error.status not in (400, 403, 422) and "failed to create typed patch object" not in str(error):
+                    raise
+                refusals.append((item["kind"], diagnosis.refusal(item["kind"], str(error))))
+                if item["kind"] == "ControllerRevision":  # What follows rests on its being stored.
+                    return refusals[0]
+        for item in plan.removals:
+            await self._cluster.delete(item)
+        return refusals[0] if refusals else ("", None)
 
 
-def _next_look(observed: Observed, plan: Plan, refusal: Problem | None) -> float:
-    if plan.obstacle or refusal:
-        return _OBSTACLE_SECONDS
-    if any(item["kind"] == "ControllerRevision" for item in plan.changes):
-        return 0
-    if any(diagnosis.stage(pod) == "Downloading" for pod in observed.pods):
-        return _DOWNLOAD_SECONDS
-    return _OBSTACLE_SECONDS if plan.job or observed.stuck else _RESYNC_SECONDS
+def _next_look(observed: Observed, plan: Plan, status: Status) -> float:
+    history = plan.course.history
+    is_on_trial = history.good and history.trial and history.trial.verdict.tried_since
+    if is_on_trial or plan.course.upgrade == "UpgradeQueued" or observed.fetch_logs:
+        return _BUSY_SECONDS
+    is_degraded = any((item.type, item.status) == ("Degraded", "True") for item in status.conditions)
+    return _TROUBLE_SECONDS if is_degraded or plan.job or observed.stuck else _RESYNC_SECONDS

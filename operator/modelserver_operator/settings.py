@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from pydantic import Field
+
 from modelserver_core.schema import Schema
 from modelserver_core.workload import Pod
 
@@ -19,3 +21,7 @@ class Settings(Schema):
     node_cache_path: str = ""
     storage_class_name: str | None = None
     model_defaults: Pod = Pod()
+    namespace: str = "default"
+    watch_namespaces: list[str] = Field(default_factory=list)
+    concurrent_upgrades: int = Field(default=3, ge=1)
+    has_gateway: bool = False

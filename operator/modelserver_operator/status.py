@@ -1,12 +1,13 @@
 """Works out a ModelServer's status, with no I/O."""
 
-from datetime import datetime
+from datetime import UTC, datetime
 
-from modelserver_core.names import NAME_LABEL, child_name
-from modelserver_core.status import Condition, DownloadStatus, Phase, Problem, Resolved, Status
-from modelserver_operator import diagnosis, storage
-from modelserver_operator.observed import REVISION_ANNOTATION, Object, Observed, annotation, condition
+from modelserver_core import names
+from modelserver_core.status import AutoscalingStatus, Condition, DownloadStatus, Phase, Problem, Resolved, Status
+from modelserver_operator import diagnosis, scaling, trouble
+from modelserver_operator.observed import Observed, condition
 from modelserver_operator.plan import Plan
+from modelserver_operator.settings import Settings
 
 _WAITS = ("Unschedulable", "ClaimPending")
 _STAGES: dict[diagnosis.Stage, str] = {
@@ -14,77 +15,88 @@ _STAGES: dict[diagnosis.Stage, str] = {
     "Downloading": "The weights are being fetched, verified and, if need be, converted.",
     "Pending": "Waiting for a pod to start.",
 }
+_UPGRADES = {
+    "UpgradeQueued": "The operator or its settings have changed, and models get new pods a few at a time.",
+    "UpgradeHeld": "The operator or its settings have changed, but new pods cannot start beside the old ones. "
+    f"To replace them all the same, set the annotation {names.RESTART_ANNOTATION} to a new value.",
+}
 
 
-def make_status(observed: Observed, plan: Plan, refusal: Problem | None, now: datetime) -> Status:
-    """`refusal` is what the API server said, if it would not take the planned objects."""
-    pods, wanted = observed.pods, plan.spec.replicas if plan.spec else 1
-    current = [pod for pod in pods if annotation(pod, REVISION_ANNOTATION) == plan.revision]
+def make_status(observed: Observed, plan: Plan, refusal: Problem | None, settings: Settings) -> Status:
+    """`refusal` is why a planned object could not be written."""
+    pods, wanted, running = observed.pods, plan.spec.replicas if plan.spec else 1, plan.running
+    current = observed.revision_pods(running.id) if running else []
     stages = [diagnosis.stage(pod) for pod in current]
-    ready = sum(diagnosis.stage(pod) == "Ready" for pod in pods)
-    transfers = [diagnosis.transfer(observed.fetch_logs.get(pod["metadata"]["name"], b"")) for pod in current]
+    ready = sum(map(diagnosis.is_ready, pods))
+    transfers = (diagnosis.transfer(observed.fetch_logs.get(pod["metadata"]["name"], b"")) for pod in current)
     transfer = next(filter(None, transfers), None)
-    # A download that moves has got past whatever ended its last try.
-    troubled = [pod for pod, progress in zip(current, transfers, strict=True) if progress is None]
-    problem = plan.obstacle or refusal or _problem(observed, plan, troubled)
-    evicted = [pod for pod in observed.evicted_pods if annotation(pod, REVISION_ANNOTATION) == plan.revision]
-    if evicted and wanted and not problem and "Ready" not in stages:
-        problem = diagnosis.eviction(evicted[-1])
+    problem = plan.obstacle or refusal or (trouble.of_job(observed, plan.job) if plan.job else None)
+    problem = problem or (trouble.of_revision(observed, running) if running else None)
+    concern = _rolled_back(plan.course.rejection) or problem
     stage: diagnosis.Stage = next((item for item in _STAGES if item in stages), "Pending")
-    is_settled = stages.count("Ready") == len(pods) == wanted
 
     phase: Phase
     if ready and wanted:
-        phase, why = "Degraded" if problem else "Ready", ("Serving", f"{ready} of {wanted} replicas answer.")
+        phase, why = "Degraded" if concern else "Ready", ("Serving", f"{ready} of {wanted} replicas answer.")
     elif problem:
         phase, why = "Pending" if problem.reason in _WAITS else "Failed", (problem.reason, problem.message)
-    elif wanted and plan.revision is None:
+    elif wanted and not current and (plan.job or running is None):
         phase, why = "Pending", ("Resolving", "A Job is reading the model's headers.")
     elif wanted:
         phase, why = stage, (stage, _STAGES[stage])
     else:
-        phase, why = "Sleeping", ("ScaledToZero", "spec.replicas is 0.")
-    if problem:
-        progress = problem.reason, problem.message
-    elif is_settled:
-        progress = "UpToDate", "Every replica runs the current spec."
+        phase, why = (
+            "Sleeping",
+            ("ScaledToZero", "A request will wake it." if observed.scaling else "spec.replicas is 0."),
+        )
+    is_settled = stages.count("Ready") == len(pods) == wanted and (plan.target is not None or not wanted)
+    if plan.is_paused:
+        progress = "Paused", f"Nothing is changed until the annotation {names.PAUSED_ANNOTATION} is removed."
+    elif concern:
+        progress = concern.reason, concern.message
+    elif not is_settled:
+        progress = (
+            "RollingOut",
+            f"{stages.count('Ready') * bool(plan.target)} of {wanted} replicas are ready with the current spec.",
+        )
+    elif plan.course.upgrade:
+        progress = plan.course.upgrade, _UPGRADES[plan.course.upgrade]
     else:
-        progress = "RollingOut", f"{stages.count('Ready')} of {wanted} replicas are ready with the current spec."
-    health = (problem.reason, problem.message) if problem else ("Healthy", "Nothing needs attention.")
+        progress = "UpToDate", "Every replica runs the current spec."
+    health = (concern.reason, concern.message) if concern else ("Healthy", "Nothing needs attention.")
 
-    namespace, name = observed.key
-    backend = plan.spec.known_backend if plan.spec else None
+    namespace, child = observed.key.namespace, names.child_name(observed.key.name)
+    backend, good, scaled = plan.spec.known_backend if plan.spec else None, plan.course.history.good, observed.scaling
     return Status(
         observed_generation=observed.resource["metadata"]["generation"],
         phase=phase,
         conditions=[
-            _condition(observed, "Ready", bool(ready and wanted), *why, now),
-            _condition(observed, "Progressing", not is_settled and not problem, *progress, now),
-            _condition(observed, "Degraded", problem is not None, *health, now),
+            _condition(observed, "Ready", bool(ready and wanted), *why),
+            _condition(observed, "Progressing", progress[0] in ("RollingOut", "UpgradeQueued"), *progress),
+            _condition(observed, "Degraded", concern is not None, *health),
         ],
-        url=f"http://{child_name(name)}.{namespace}.svc/v1",
+        warnings=(scaling.warnings(observed, plan.spec, settings) if plan.spec else []) or None,
+        url=f"http://{child}.{namespace}.svc/v1",
+        service_name=child,
+        current_revision=good.id if good else None,
+        target_revision=plan.target,
         replicas=len(pods),
         ready_replicas=ready,
-        selector=f"{NAME_LABEL}={child_name(name)}",
-        resolved=plan.resolved or (Resolved(backend=backend) if backend else None),
+        selector=f"{names.NAME_LABEL}={child}",
+        resolved=(running and running.pods.resolved) or (Resolved(backend=backend) if backend else None),
         sizing=plan.sizing,
         download=DownloadStatus(**transfer.model_dump(), summary=transfer.in_words()) if transfer else None,
+        autoscaling=AutoscalingStatus(replicas=scaled.replicas, wake_port=scaled.wake_port) if scaled else None,
     )
 
 
-def _problem(observed: Observed, plan: Plan, pods: list[Object]) -> Problem | None:
-    failure = condition(observed.deployment or {}, "ReplicaFailure")
-    if failure.get("status") == "True" and plan.revision:
-        return diagnosis.refusal("Pod", failure.get("message", ""))
-    watched = [plan.job, *observed.pods_of(plan.job)] if plan.job else pods
-    uids = [item["metadata"].get("uid") for item in (*watched, *observed.claims.values()) if item]
-    events = [event for event in observed.warnings if event["involvedObject"]["uid"] in uids]
-    found = next(filter(None, [*map(diagnosis.problem, watched), *map(diagnosis.warning, events)]), None)
-    return found and storage.explained(found, observed.claims)
+def _rolled_back(cause: Problem | None) -> Problem | None:
+    kept = "The last good revision stays until the spec changes. The new one failed with"
+    return cause and Problem.of("RolledBack", f"{kept} {cause.reason}: {cause.message}")
 
 
-def _condition(observed: Observed, kind: str, holds: bool, reason: str, message: str, now: datetime) -> Condition:
-    before = condition(observed.resource, kind)
+def _condition(observed: Observed, kind: str, holds: bool, reason: str, message: str) -> Condition:
+    before, now = condition(observed.resource, kind), datetime.fromtimestamp(observed.now, UTC)
     unchanged = before.get("status") == str(holds)
     return Condition(
         type=kind,

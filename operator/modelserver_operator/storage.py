@@ -6,7 +6,7 @@ from typing import Literal
 
 from modelserver_core import names
 from modelserver_core.quantity import parse_quantity
-from modelserver_core.reference import ClaimReference
+from modelserver_core.reference import ClaimReference, PathReference
 from modelserver_core.resource import Spec
 from modelserver_core.status import Problem
 from modelserver_operator.observed import Object, digest
@@ -49,6 +49,12 @@ def claim_body(spec: Spec, settings: Settings, live: Object | None) -> Object | 
 
 def uses_node_cache(spec: Spec, settings: Settings) -> bool:
     return bool(settings.node_cache_path) and spec.storage is None
+
+
+def is_lasting(spec: Spec, settings: Settings) -> bool:
+    """Whether a new pod finds its weights where the last one left them."""
+    is_in_place = isinstance(spec.reference, ClaimReference | PathReference) and not spec.wanted_quantization
+    return bool(spec.storage or settings.node_cache_path or is_in_place)
 
 
 def cache_volume(namespace: str, name: str, spec: Spec, settings: Settings) -> Object:
@@ -109,6 +115,6 @@ def explained(problem: Problem, claims: Mapping[str, Object | None]) -> Problem:
             return Problem.of(
                 "ClaimNotShareable",
                 f"The claim {name} serves one {reach} at a time, and there is no room for another pod there: "
-                f"use a ReadWriteMany claim or fewer replicas or, in a rollout, scale to 0 and back. {problem.message}",
+                f"use a ReadWriteMany claim, or fewer replicas. {problem.message}",
             )
     return problem

@@ -1,5 +1,6 @@
 """Drives one cluster with kubectl and helm. It is always named: the current context is never used."""
 
+import contextlib
 import ctypes
 import json
 import os
@@ -7,19 +8,75 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import psutil
+
 from tests.support.machine import DEV_CACHE, ROOT, eventually
 
 PATH = os.pathsep.join([str(DEV_CACHE / "tools/bin"), os.environ["PATH"], "/usr/sbin"])
 
 
 class Cluster:
-    def __init__(self, kubeconfig, hub_endpoint="", network=None):
-        """`network` is the file of the network namespace in which the cluster can be reached."""
+    def __init__(self, kubeconfig, hub_endpoint="", root=None):
+        """`root` is the id of the sandbox's first process, in whose network namespace the cluster can be reached."""
         self.kubeconfig = Path(kubeconfig).absolute()
         self.hub_endpoint = hub_endpoint
         self.hub = None
-        self._network = network
-        self._prefix = ["nsenter", f"--net={network}"] if network else []
+        self._root = root
+        self._network = f"/proc/{root}/ns/net"
+        self._prefix = ["nsenter", f"--net={self._network}"] if root else []
+
+    def processes(self, text, pod=None):
+        """The sandbox's processes that have this text in their command."""
+        found = []
+        for process in psutil.Process(self._root).children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                if text in " ".join(process.cmdline()) and pod in (None, process.environ().get("HOSTNAME")):
+                    found.append(process)
+        return found
+
+    def engine(self, pod):
+        return eventually(lambda: self.processes("engine.process", pod))[0]
+
+    def kill(self, pod):
+        """With no chance to finish anything, and no restart in place."""
+        for process in self.processes("modelserver serve", pod["metadata"]["name"]):
+            process.kill()
+        self.kubectl(
+            "delete", "pod", pod["metadata"]["name"], "-n", pod["metadata"]["namespace"], "--now", "--wait=false"
+        )
+
+    @contextlib.contextmanager
+    def without_node(self, node):
+        """It goes silent, as when its power fails."""
+        self.run("ip", "link", "set", node, "down")
+        try:
+            yield
+        finally:
+            self.run("ip", "link", "set", node, "up")
+            self.kubectl("wait", "node", node, "--for=condition=Ready", "--timeout=3m")
+            eventually(lambda: not self.get("node", node)["spec"].get("taints"), 120, 1)
+
+    @contextlib.contextmanager
+    def without_api(self):
+        (away := self.kubeconfig.with_name("api-away")).touch()
+        try:
+            [server] = self.processes("kube-apiserver --etcd")
+            server.kill()
+            yield
+        finally:
+            away.unlink()
+            eventually(lambda: self.kubectl("get", "--raw", "/readyz", check=False) == "ok", 120, 0.5)
+
+    def address(self, service, *arguments):
+        """A Service's address for calls from `inside`."""
+        return "http://" + self.get("service", service, *arguments)["spec"]["clusterIP"]
+
+    def patch(self, name, *arguments, **spec):
+        self.kubectl("patch", "modelserver", name, "--type=merge", "-p", json.dumps({"spec": spec}), *arguments)
+
+    def events(self, name, *arguments):
+        about = f"--field-selector=involvedObject.kind=ModelServer,involvedObject.name={name}"
+        return [(item["reason"], item["message"]) for item in self.get("events", about, *arguments)["items"]]
 
     def inside(self, function, *arguments):
         """Call a function on a thread in the cluster's network. The sockets and processes that it makes stay there."""
@@ -69,6 +126,9 @@ class Cluster:
         items = self.get("pods", "-l", f"modelserver.dev/name={name}", *arguments)["items"]
         return [pod for pod in items if "deletionTimestamp" not in pod["metadata"]]
 
+    def pod_names(self, name, *arguments):
+        return {pod["metadata"]["name"] for pod in self.pods(name, *arguments)}
+
     def condition(self, name, kind, reason, *arguments):
         """Wait until the condition has this reason for the current spec, and return it."""
         seen = [None]
@@ -82,6 +142,7 @@ class Cluster:
         try:
             return eventually(found, 300, 1)
         except AssertionError as error:
+            error.add_note(self.kubectl("get", "pods,events", *arguments))
             error.add_note(json.dumps(seen[0].get("status"), indent=1))
             raise
 

@@ -19,10 +19,6 @@ def cluster(cluster):
     cluster.kubectl("delete", "modelserver/smollm2", "--ignore-not-found", *DEFAULT)
 
 
-def pod_names(cluster):
-    return {pod["metadata"]["name"] for pod in cluster.pods("smollm2", *DEFAULT)}
-
-
 def test_another_pod_streams_an_answer(cluster):
     result = cluster.in_client("stream.py", URL, "1")
     assert "Paris" in result["texts"][0]
@@ -86,22 +82,22 @@ def test_deleted_service_comes_back(cluster):
 
 
 def test_editing_the_resource_rolls_the_pods(cluster):
-    before = pod_names(cluster)
+    before = cluster.pod_names("smollm2", *DEFAULT)
     patch = {"spec": {"servedName": "renamed", "quantization": "q4_k_m"}}
     cluster.kubectl("patch", "modelserver/smollm2", "--type=merge", "-p", json.dumps(patch), *DEFAULT)
     cluster.condition("smollm2", "Progressing", "RollingOut", *DEFAULT)
     assert cluster.condition("smollm2", "Ready", "Serving", *DEFAULT)["status"] == "True"
     cluster.condition("smollm2", "Progressing", "UpToDate", *DEFAULT)
-    assert not before & pod_names(cluster)
+    assert not before & cluster.pod_names("smollm2", *DEFAULT)
     cluster.kubectl("wait", "--for=delete", "pod", *before, "--timeout=60s", *DEFAULT)
     assert cluster.in_client("stream.py", URL, "1")["models"] == ["renamed"]
 
 
 def test_kubectl_scale_changes_the_number_of_pods_and_rolls_none(cluster):
-    before = pod_names(cluster)
+    before = cluster.pod_names("smollm2", *DEFAULT)
     cluster.kubectl("scale", "modelserver/smollm2", "--replicas=2", *DEFAULT)
     assert cluster.condition("smollm2", "Progressing", "UpToDate", *DEFAULT)
-    assert before < pod_names(cluster)
+    assert before < cluster.pod_names("smollm2", *DEFAULT)
     scale = cluster.get("modelserver/smollm2", "--subresource=scale", *DEFAULT)
     assert scale["status"] == {"replicas": 2, "selector": "modelserver.dev/name=smollm2"}
     assert cluster.get("modelserver/smollm2", *DEFAULT)["status"]["readyReplicas"] == 2

@@ -1,63 +1,18 @@
 """Every source, and the cache, on real volumes and against real stores."""
 
 import contextlib
-import json
 import os
-
-import pytest
 
 from tests.support.hub import COMMIT
 from tests.support.machine import eventually
-from tests.support.manifests import manifest
-from tests.support.models import weights
+from tests.support.manifests import SMALL, manifest
 from tests.support.stores import image_layer, registry_server, s3_server
-
-SMALL = {"contextLength": 512, "maxConcurrency": 1, "resources": {"requests": {"cpu": "100m"}}}
-
-
-@pytest.fixture
-def gguf():
-    return weights(quantization="q8_0").path
-
-
-@pytest.fixture
-def hub(cluster, gguf):
-    if cluster.hub is None:
-        pytest.skip("only the sandbox has servers and volumes of our own")
-    cluster.hub.add("org/gguf", {"model.gguf": gguf})
-    cluster.hub.sent.clear()
-    yield cluster.hub
-    cluster.hub.allowance, cluster.hub.is_down, cluster.hub.moved = None, False, {}
-
-
-@pytest.fixture
-def volume(cluster, namespace, tmp_path):
-    """Makes a volume that both nodes can reach, with a claim or a storage class named as given."""
-
-    def make(name, mode="ReadWriteOnce", claim=True, kind="local"):
-        (folder := tmp_path / name).mkdir()
-        anywhere = {"matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "Exists"}]}
-        shared = {"accessModes": [mode], "storageClassName": f"{namespace[1]}-{name}"}
-        body = {kind: {"path": str(folder)}, "nodeAffinity": {"required": {"nodeSelectorTerms": [anywhere]}}}
-        cluster.create(
-            "PersistentVolume", shared["storageClassName"], spec=shared | body | {"capacity": {"storage": "9Gi"}}
-        )
-        if claim:
-            spec = shared | {"resources": {"requests": {"storage": "1Gi"}}}
-            cluster.create("PersistentVolumeClaim", name, *namespace, spec=spec)
-        return folder
-
-    return make
 
 
 def assert_answers(cluster, name, namespace):
     cluster.condition(name, "Ready", "Serving", *namespace)
     url = cluster.get("modelserver", name, *namespace)["status"]["url"] + "/chat/completions"
     eventually(lambda: "Paris" in "".join(cluster.in_client("stream.py", url, "1")["texts"]))
-
-
-def patch(cluster, namespace, **spec):
-    cluster.kubectl("patch", "modelserver/test", "--type=merge", "-p", json.dumps({"spec": spec}), *namespace)
 
 
 def test_s3_model_waits_for_a_late_and_then_a_corrected_secret(cluster, namespace, hub, gguf, tmp_path):
@@ -116,7 +71,7 @@ def test_life_of_a_shared_cache(cluster, namespace, hub, volume, gguf):
     # The repository moves on and the Hub goes down, and new pods serve the same bytes without asking.
     hub.moved["org/gguf"], hub.is_down = ("1" * 40, "org/gguf"), True
     hub.requests.clear()
-    patch(cluster, namespace, replicas=1, servedName="edited")
+    cluster.patch("test", *namespace, replicas=1, servedName="edited")
     cluster.condition("test", "Progressing", "UpToDate", *namespace)
     assert (hub.requests, cluster.get("modelserver/test", *namespace)["status"]["resolved"]["commit"]) == ([], COMMIT)
 
@@ -131,14 +86,16 @@ def test_life_of_a_shared_cache(cluster, namespace, hub, volume, gguf):
     assert file.read_bytes() == gguf.read_bytes()
 
     # Only a refresh follows the repository, and leaving the claim does not delete it.
-    patch(cluster, namespace, storage=None)
+    cluster.patch("test", *namespace, storage=None)
     cluster.kubectl("annotate", "modelserver/test", "modelserver.dev/refresh=1", *namespace)
     cluster.kubectl(
         "wait", "modelserver/test", f"--for=jsonpath={{.status.resolved.commit}}={'1' * 40}", "--timeout=3m", *namespace
     )
     cluster.condition("test", "Progressing", "UpToDate", *namespace)
     assert len(cluster.get("pvc", *namespace)["items"]) == 1
-    eventually(lambda: len(cluster.get("controllerrevisions,jobs", *namespace)["items"]) == 1)
+    eventually(
+        lambda: len(cluster.get("controllerrevisions,jobs", *namespace)["items"]) == 2
+    )  # Of weights and of pods.
 
 
 def test_volume_trouble_shows_in_status(cluster, namespace, hub, volume):
@@ -163,7 +120,7 @@ def test_model_that_cannot_fit_says_what_it_needs_before_any_download(cluster, n
     message = cluster.condition("test", "Ready", "InsufficientMemory", *namespace)["message"]
     assert not cluster.get("deployments", *namespace)["items"]
     assert sum(hub.sent) < gguf.stat().st_size / 4
-    patch(cluster, namespace, resources={"limits": {"memory": message.split("limit of ")[1].split()[0]}})
+    cluster.patch("test", *namespace, resources={"limits": {"memory": message.split("limit of ")[1].split()[0]}})
     assert_answers(cluster, "test", namespace)
 
 
@@ -181,10 +138,10 @@ def test_node_cache_and_proxy_of_the_chart(cluster, namespace, hub):
         cluster.apply(manifest(model="org/gguf", pod=pod, **SMALL), *namespace)
         assert "hostPath" in cluster.condition("test", "Ready", "PodSecurityRefused", *namespace)["message"]
         cluster.kubectl("label", "namespace", namespace[1], "pod-security.kubernetes.io/enforce-")
-        patch(cluster, namespace, servedName="tried-at-once")
+        cluster.patch("test", *namespace, servedName="tried-at-once")
         assert_answers(cluster, "test", namespace)
         hub.requests.clear()
-        patch(cluster, namespace, pod={"securityContext": {"runAsUser": 4242}})
+        cluster.patch("test", *namespace, pod={"securityContext": {"runAsUser": 4242}})
         cluster.condition("test", "Progressing", "UpToDate", *namespace)
         assert not hub.requests
     finally:

@@ -1,6 +1,7 @@
 """Manifests that both `run` and the API server must accept, and ones that both must refuse."""
 
 SMOLLM2 = "hf://HuggingFaceTB/SmolLM2-135M-Instruct"
+SMALL = {"contextLength": 512, "maxConcurrency": 1, "resources": {"requests": {"cpu": "100m"}}}
 
 
 def manifest(name="test", **spec):
@@ -27,6 +28,9 @@ ACCEPTED = [
     manifest(defaults={"temperature": 1, "topP": 0.5, "chatTemplateKwargs": {"any": [{"thing": 1}]}}),
     manifest(resources={"limits": {"cpu": 2, "memory": "1.5Gi", "nvidia.com/gpu": "1"}, "requests": {"cpu": "500m"}}),
     manifest(backend="llama-cpp", quantization="Q8_0", chatTemplate="chatml", engine={"speculation": False}),
+    manifest(
+        aliases=["gpt-4o", "org/name"], autoscaling={"minReplicas": 0, "maxReplicas": 1}, rollout={"drainSeconds": 0}
+    ),
     manifest(chatTemplate="{{ messages }}", limits={"maxQueue": 0, "queueSeconds": 0.5}),
     manifest(
         pod={"labels": {"team": "a"}, "tolerations": [{"operator": "Exists"}], "imagePullSecrets": [{"name": "a"}]}
@@ -61,6 +65,9 @@ REFUSED = [
     (manifest(defaults={"temperature": 3}), "temperature"),
     (manifest(limits={"queueSeconds": 0}), "queueSeconds"),
     (manifest(download={"sha256": "abc"}), "sha256"),
+    (manifest(autoscaling={"minReplicas": 3, "maxReplicas": 2}), "minReplicas"),
+    (manifest(autoscaling={}), "maxReplicas"),
+    (manifest(rollout={"strategy": "BlueGreen"}), "strategy"),
     (manifest(auth={}), "secretRef"),
     (manifest(chatTemplate="llama3"), "chatTemplate"),
     (manifest(resources={"limits": {"memory": "2 GB"}}), "memory"),

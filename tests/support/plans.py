@@ -2,7 +2,6 @@
 
 import copy
 from dataclasses import replace
-from datetime import UTC, datetime
 
 from modelserver_core.resolution import Resolution
 from modelserver_core.resource import Spec
@@ -15,7 +14,7 @@ from tests.support.hub import COMMIT
 from tests.support.manifests import manifest
 
 SETTINGS = {"servingImage": "cpu:1", "servingCudaImage": "cuda:1"}
-NOW = datetime(2026, 1, 1, tzinfo=UTC)
+NOW = 1_800_000_000
 FETCHED = {"state": {"terminated": {"exitCode": 0}}}
 READY = {"conditions": [{"type": "Ready", "status": "True"}], "initContainerStatuses": [{"name": "fetch", **FETCHED}]}
 EIGHT_BILLION = {
@@ -34,7 +33,7 @@ def resource(**spec):
 def resolved(**spec):
     given = resource(**spec)
     revision = resolving.revision(given, Spec.model_validate(given["spec"]), Resolution.model_validate(EIGHT_BILLION))
-    return Observed(given, revisions=[revision])
+    return Observed(given, revisions=[revision], now=NOW)
 
 
 def plan_for(observed, **settings):
@@ -47,35 +46,58 @@ def kinds(objects):
 
 
 def template(settings=None, **spec):
-    return plan_for(resolved(**spec), **settings or {}).changes[-1]["spec"]["template"]
+    return passed(resolved(**spec), **settings or {}).deployment["spec"]["template"]
 
 
 def owned_by(uid):
     return {"ownerReferences": [{"uid": uid, "controller": True}]}
 
 
+def pod(template, status, name="new"):
+    metadata = copy.deepcopy(template["metadata"]) | owned_by("rs") | {"name": name, "namespace": "ns", "uid": name}
+    return {"kind": "Pod", "metadata": metadata, "spec": {"nodeName": "a"}, "status": status}
+
+
+def passed(observed, seconds=0, **settings):
+    """What is observed once a pass, this much later, has been carried out."""
+    observed = replace(observed, now=observed.now + seconds)
+    plan = plan_for(observed, **settings)
+    lists = {"ControllerRevision": "revisions", "Job": "jobs", "Pod": "labelled_pods"}
+    singles = {"Deployment": "deployment", "Service": "service", "PodDisruptionBudget": "budget"}
+    for item, stays in [
+        *((item, True) for item in copy.deepcopy(plan.changes)),
+        *((item, False) for item in plan.removals),
+    ]:
+        item["metadata"].setdefault("uid", item["kind"])
+        if field := lists.get(item["kind"]):
+            others = [
+                other for other in getattr(observed, field) if other["metadata"]["name"] != item["metadata"]["name"]
+            ]
+            observed = replace(observed, **{field: others + [item] * stays})
+        else:
+            observed = replace(observed, **{singles[item["kind"]]: item if stays else None})
+    return observed
+
+
+def with_pod(observed, status, name="new"):
+    """With a pod of the Deployment's template, in place of any of that name."""
+    others = [item for item in observed.labelled_pods if item["metadata"]["name"] != name]
+    return replace(observed, labelled_pods=[*others, pod(observed.deployment["spec"]["template"], status, name)])
+
+
 def running(*pod_statuses, **spec):
     """What is observed once the planned objects exist and have these pods."""
-    service, deployment = copy.deepcopy(plan_for(resolved(**spec)).changes)
-    deployment["metadata"]["uid"] = "d"
-    metadata = deployment["spec"]["template"]["metadata"]
-    pods = [
-        {
-            "kind": "Pod",
-            "metadata": metadata | owned_by("rs") | {"name": str(index)},
-            "spec": {"nodeName": "a"},
-            "status": status,
-        }
-        for index, status in enumerate(pod_statuses)
-    ]
-    sets = [{"metadata": {"uid": "rs", **owned_by("d")}}]
-    return replace(resolved(**spec), deployment=deployment, service=service, replica_sets=sets, labelled_pods=pods)
+    sets = [{"metadata": {"uid": "rs", **owned_by("Deployment")}}]
+    observed = replace(passed(resolved(**spec)), replica_sets=sets)
+    for index, status in enumerate(pod_statuses):
+        observed = with_pod(observed, status, str(index))
+    return passed(observed) if READY in pod_statuses else observed
 
 
 def edited(observed, **spec):
     return replace(observed, resource=resource(**spec))
 
 
-def status_of(observed, now=NOW):
-    status = make_status(observed, plan_for(observed), None, now)
+def status_of(observed, **settings):
+    status = make_status(observed, plan_for(observed, **settings), None, Settings.model_validate(SETTINGS | settings))
     return status, {condition.type: condition for condition in status.conditions}

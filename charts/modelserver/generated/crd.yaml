@@ -103,6 +103,14 @@ spec:
                 minLength: 1
                 type: string
                 description: 'The model''s name in replies. Default: the resource''s name.'
+              aliases:
+                description: More names under which the gateway finds this model.
+                items:
+                  maxLength: 253
+                  minLength: 1
+                  type: string
+                maxItems: 64
+                type: array
               contextLength:
                 maximum: 16777216
                 minimum: 16
@@ -259,6 +267,63 @@ spec:
                 minimum: 0
                 type: integer
                 default: 1
+              autoscaling:
+                properties:
+                  minReplicas:
+                    description: 'With 0, an idle model sleeps, and a request wakes it. Default: 1.'
+                    maximum: 10000
+                    minimum: 0
+                    type: integer
+                  maxReplicas:
+                    description: The most pods that any load brings.
+                    maximum: 10000
+                    minimum: 1
+                    type: integer
+                  targetConcurrency:
+                    maximum: 1048576
+                    minimum: 1
+                    type: integer
+                    description: 'Running and waiting requests for each pod. Default: as many as a pod decodes together.'
+                  idleSeconds:
+                    description: 'How long a pod must go unneeded before it is removed. Default: 300.'
+                    maximum: 604800
+                    minimum: 1
+                    type: integer
+                required:
+                - maxReplicas
+                type: object
+                x-kubernetes-validations:
+                - message: minReplicas must not be above maxReplicas
+                  rule: '!has(self.minReplicas) || !has(self.maxReplicas) || self.minReplicas <= self.maxReplicas'
+                description: Let the load set the number of pods, in place of `replicas`.
+              rollout:
+                properties:
+                  strategy:
+                    description: 'Surge starts a new pod before an old one stops, and Recreate does the reverse.
+                      Default: Auto, which surges, and replaces in place where there is no room for that.'
+                    enum:
+                    - Auto
+                    - Surge
+                    - Recreate
+                    type: string
+                  surgeWaitSeconds:
+                    description: 'How long Auto waits for room, since a node may be on its way. Default: 180.'
+                    maximum: 86400
+                    minimum: 0
+                    type: integer
+                  drainSeconds:
+                    description: 'How long a pod that is told to stop has to finish its answers. Default: 110.'
+                    maximum: 86400
+                    minimum: 0
+                    type: integer
+                  deadlineSeconds:
+                    description: 'How long a new pod may take to become ready, download included, before a rollback.
+                      Default: 3600.'
+                    maximum: 604800
+                    minimum: 1
+                    type: integer
+                type: object
+                description: How pods are replaced when the spec changes.
               resources:
                 properties:
                   requests:
@@ -517,9 +582,36 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+              warnings:
+                items:
+                  description: Why something failed. A container leaves one as its termination message.
+                  properties:
+                    reason:
+                      description: The cause, as one word.
+                      pattern: ^[A-Z][A-Za-z]{0,63}$
+                      type: string
+                    message:
+                      description: The cause in full, and the way out.
+                      maxLength: 640
+                      type: string
+                  required:
+                  - reason
+                  - message
+                  type: object
+                type: array
+                description: What works, but probably not as intended.
               url:
                 type: string
                 description: The base address for OpenAI clients inside the cluster.
+              serviceName:
+                type: string
+                description: The Service's name, which is the resource's unless no Service may have that.
+              currentRevision:
+                type: string
+                description: The last revision that has served.
+              targetRevision:
+                type: string
+                description: The revision that the spec asks for, once it has resolved.
               replicas:
                 description: Pods that exist.
                 type: integer
@@ -592,5 +684,17 @@ spec:
                 - summary
                 type: object
                 description: The progress of the download, while there is one.
+              autoscaling:
+                properties:
+                  replicas:
+                    description: The number of pods that the load asks for.
+                    type: integer
+                  wakePort:
+                    type: integer
+                    description: The gateway's port to which the Service leads while the model sleeps.
+                required:
+                - replicas
+                type: object
+                description: What `spec.autoscaling` has decided.
             type: object
             description: What the operator last saw.

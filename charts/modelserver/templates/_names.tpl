@@ -1,12 +1,13 @@
+{{/* Each takes a list of the root context and `operator` or `gateway`. */}}
 {{- define "modelserver.selector" -}}
-app.kubernetes.io/name: modelserver-operator
-app.kubernetes.io/instance: {{ .Release.Name | quote }}
+app.kubernetes.io/name: modelserver-{{ index . 1 }}
+app.kubernetes.io/instance: {{ (index . 0).Release.Name | quote }}
 {{- end }}
 
 {{- define "modelserver.labels" -}}
 {{ include "modelserver.selector" . }}
-app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
-app.kubernetes.io/managed-by: {{ .Release.Service }}
+app.kubernetes.io/version: {{ (index . 0).Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ (index . 0).Release.Service }}
 {{- end }}
 
 {{/* Takes a list of the root context and an image's short name. */}}

@@ -1,3 +1,4 @@
+{{- /* Newer values have defaults here too, since `helm upgrade --reuse-values` leaves them out. */ -}}
 {{- $settings := dict
   "servingImage" (include "modelserver.image" (list . "serving"))
   "servingCudaImage" (include "modelserver.image" (list . "serving-cuda"))
@@ -9,52 +10,28 @@
   "nodeCachePath" (ternary (trimSuffix "/" .Values.nodeCache.path) "" .Values.nodeCache.enabled)
   "storageClassName" .Values.modelDefaults.storageClassName
   "modelDefaults" (omit .Values.modelDefaults "storageClassName")
+  "namespace" .Release.Namespace
+  "watchNamespaces" .Values.watchNamespaces
+  "concurrentUpgrades" (dig "concurrentUpgrades" 3 .Values.operator)
 -}}
+{{- $operator := list . "operator" -}}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
   name: modelserver-operator
   namespace: {{ .Release.Namespace | quote }}
-  labels: {{- include "modelserver.labels" . | nindent 4 }}
+  labels: {{- include "modelserver.labels" $operator | nindent 4 }}
 spec:
-  replicas: 1
-  # The old operator is told to stop before the new one starts, so that they do not undo each other's work.
-  strategy:
-    type: RollingUpdate
-    rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
+  replicas: {{ dig "replicas" 2 .Values.operator }}
+  # Else the lease could pass from a new operator to an old one, which would roll the models back.
+  strategy: {type: Recreate}
   selector:
-    matchLabels: {{- include "modelserver.selector" . | nindent 6 }}
+    matchLabels: {{- include "modelserver.selector" $operator | nindent 6 }}
   template:
     metadata:
-      labels: {{- include "modelserver.labels" . | nindent 8 }}
+      labels: {{- include "modelserver.labels" $operator | nindent 8 }}
     spec:
-      serviceAccountName: modelserver-operator
-      enableServiceLinks: false
-      securityContext:
-        runAsNonRoot: true
-        seccompProfile: {type: RuntimeDefault}
-      imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
-      nodeSelector: {{ toJson .Values.operator.nodeSelector }}
-      tolerations: {{ toJson .Values.operator.tolerations }}
-      affinity: {{ toJson .Values.operator.affinity }}
+      {{- include "modelserver.pod" $operator | nindent 6 }}
       containers:
-        - name: operator
-          image: {{ include "modelserver.image" (list . "operator") | quote }}
-          imagePullPolicy: {{ .Values.image.pullPolicy }}
-          args: [operator]
-          env:
-            - name: MODELSERVER_OPERATOR_SETTINGS
-              # Kubernetes would expand a $(NAME) here, and $$ is how it is told not to.
-              value: {{ toJson $settings | replace "$" "$$" | quote }}
-          resources: {{ toJson .Values.operator.resources }}
-          securityContext:
-            allowPrivilegeEscalation: false
-            capabilities: {drop: [ALL]}
-            readOnlyRootFilesystem: true
-          startupProbe:
-            httpGet: {path: /livez, port: 8080}
-            periodSeconds: 1
-            failureThreshold: 120
-          livenessProbe:
-            httpGet: {path: /livez, port: 8080}
-            timeoutSeconds: 5
+        - ports: [{name: control, containerPort: 8080}]
+          {{- include "modelserver.container" (append $operator $settings) | nindent 10 }}

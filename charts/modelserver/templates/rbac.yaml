@@ -1,77 +1,50 @@
+{{- define "modelserver.rules.models" -}}
+- {apiGroups: [modelserver.dev], resources: [modelservers], verbs: [get, list, watch]}
+- {apiGroups: [modelserver.dev], resources: [modelservers/status], verbs: [patch]}
+- {apiGroups: [apps], resources: [deployments], verbs: [get, list, watch, create, patch]}
+- {apiGroups: [apps], resources: [replicasets], verbs: [list, watch]}
+- {apiGroups: [apps], resources: [controllerrevisions], verbs: [get, list, watch, create, patch, delete]}
+- {apiGroups: [batch], resources: [jobs], verbs: [get, list, watch, create, patch, delete]}
+- {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [get, list, watch, create, patch, delete]}
+- {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [get, list, watch, create, patch, delete]}
+- {apiGroups: [autoscaling], resources: [horizontalpodautoscalers], verbs: [list]}
+- {apiGroups: [""], resources: [services], verbs: [get, list, watch, create, patch]}
+- {apiGroups: [""], resources: [pods], verbs: [get, list, watch, patch, delete]}
+- {apiGroups: [""], resources: [pods/log], verbs: [get]}
+- {apiGroups: [""], resources: [events], verbs: [list, create]}
+- {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get, create, patch]}
+{{- end }}
+{{- define "modelserver.rules.home" -}}
+- {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
+- {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [modelserver-operator], verbs: [get, update]}
+- {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list]}
+{{- end }}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
   name: modelserver-operator
   namespace: {{ .Release.Namespace | quote }}
-  labels: {{- include "modelserver.labels" . | nindent 4 }}
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRole
-metadata:
-  name: modelserver-operator
-  labels: {{- include "modelserver.labels" . | nindent 4 }}
-rules:
-  - apiGroups: [modelserver.dev]
-    resources: [modelservers]
-    verbs: [get, list, watch]
-  - apiGroups: [modelserver.dev]
-    resources: [modelservers/status]
-    verbs: [patch]
-  - apiGroups: [apps]
-    resources: [deployments]
-    verbs: [get, list, watch, create, patch]
-  - apiGroups: [""]
-    resources: [services]
-    verbs: [get, list, watch, create, patch]
-  - apiGroups: [apps]
-    resources: [replicasets]
-    verbs: [list]
-  - apiGroups: [""]
-    resources: [pods]
-    verbs: [list, watch, delete]
-  - apiGroups: [""]
-    resources: [pods/log]
-    verbs: [get]
-  - apiGroups: [""]
-    resources: [events]
-    verbs: [list]
-  - apiGroups: [""]
-    resources: [persistentvolumeclaims]
-    verbs: [get, create, patch]
-  - apiGroups: [apps]
-    resources: [deployments/scale]
-    verbs: [patch]
-  - apiGroups: [apps]
-    resources: [controllerrevisions]
-    verbs: [list, create, patch, delete]
-  - apiGroups: [batch]
-    resources: [jobs]
-    verbs: [list, watch, create, patch, delete]
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRoleBinding
-metadata:
-  name: modelserver-operator
-  labels: {{- include "modelserver.labels" . | nindent 4 }}
-roleRef:
-  apiGroup: rbac.authorization.k8s.io
-  kind: ClusterRole
-  name: modelserver-operator
-subjects:
-  - kind: ServiceAccount
-    name: modelserver-operator
-    namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "modelserver.labels" (list . "operator") | nindent 4 }}
+{{- include "modelserver.grant" (list . "operator" "modelserver-operator" (include "modelserver.rules.models" .) .Values.watchNamespaces) }}
+{{- include "modelserver.grant" (list . "operator" "modelserver-operator-home" (include "modelserver.rules.home" .) (list .Release.Namespace)) }}
+{{- range $namespace := .Values.watchNamespaces | default (list "") }}
 ---
 # Creating a ModelServer is as powerful as creating a Pod, so only those who may do that get this role.
 apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRole
+kind: {{ ternary "ClusterRole" "Role" (empty $namespace) }}
 metadata:
   name: modelserver-edit
+  {{- with $namespace }}
+  namespace: {{ quote . }}
+  {{- end }}
   labels:
-    {{- include "modelserver.labels" . | nindent 4 }}
+    {{- include "modelserver.labels" (list $ "operator") | nindent 4 }}
+    {{- if not $namespace }}
     rbac.authorization.k8s.io/aggregate-to-edit: "true"
     rbac.authorization.k8s.io/aggregate-to-admin: "true"
+    {{- end }}
 rules:
   - apiGroups: [modelserver.dev]
     resources: [modelservers, modelservers/scale]
     verbs: [get, list, watch, create, update, patch, delete, deletecollection]
+{{- end }}

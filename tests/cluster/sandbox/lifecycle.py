@@ -49,7 +49,7 @@ def sandbox(hub_folder):
         isolated = ["unshare", "--net", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]
         script = [Path(__file__).with_name("control-plane"), state, str(NODES)]
         control_plane = cleanup.enter_context(_process([*isolated, *script], log))
-        cluster = Cluster(state / "super-admin.conf", network=f"/proc/{control_plane.pid}/ns/net")
+        cluster = Cluster(state / "super-admin.conf", root=control_plane.pid)
 
         def is_up():
             assert control_plane.poll() is None, (state / "cluster.log").read_text()

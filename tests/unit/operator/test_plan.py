@@ -1,5 +1,5 @@
 import json
-from datetime import timedelta
+from dataclasses import replace
 
 import pytest
 
@@ -41,6 +41,7 @@ def test_foreign_object_of_the_same_name_is_left_alone():
 
 def test_only_changes_that_concern_a_pod_roll_it():
     assert template(replicas=3, service={"type": "NodePort"}) == template()
+    assert template(aliases=["a"], autoscaling={"maxReplicas": 2}, rollout={"strategy": "Surge"}) == template()
     assert template(servedName="other") != template()
 
 
@@ -85,7 +86,7 @@ def test_resource_wins_over_the_charts_defaults():
     ],
 )
 def test_phase_follows_the_pods(pods, phase, reason):
-    status, conditions = status_of(running(*pods))
+    status, conditions = status_of(running(*pods, resources={"limits": {"memory": "9Gi"}}))
     assert (status.phase, conditions["Ready"].reason) == (phase, reason)
     assert conditions["Ready"].status == str(reason == "Serving")
 
@@ -120,7 +121,7 @@ def test_status_is_the_same_a_day_later():
     observed = running(READY)
     first, conditions = status_of(observed)
     observed.resource["status"] = first.model_dump(mode="json")
-    assert status_of(observed, NOW + timedelta(days=1))[0] == first
+    assert status_of(replace(observed, now=NOW + 86400))[0] == first
     assert (first.resolved.backend, first.url, conditions["Progressing"].status) == (
         "llama-cpp",
         "http://test.ns.svc/v1",

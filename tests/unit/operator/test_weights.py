@@ -45,7 +45,7 @@ def test_result_is_stored_before_it_is_used_and_the_job_then_goes():
     observed = resolving({"exitCode": 0, "message": json.dumps(EIGHT_BILLION)})
     [revision] = plan_for(observed).changes
     plan = plan_for(replace(observed, revisions=[revision]))
-    assert (kinds(plan.changes), kinds(plan.removals)) == (["Deployment"], ["Job"])
+    assert (kinds(plan.changes), kinds(plan.removals)) == (["ControllerRevision", "Deployment"], ["Job"])
 
 
 @pytest.mark.parametrize("lie", [{"fileBytes": -1}, {"nodeCores": 10**9}, {"resolved": {"commit": "../.."}}])
@@ -54,7 +54,8 @@ def test_report_that_is_out_of_bounds_is_not_used(lie):
 
 
 def test_only_a_change_of_weights_or_a_refresh_resolves_again():
-    assert kinds(plan_for(edited(running(), resources={"limits": {"memory": "9Gi"}})).changes) == ["Deployment"]
+    changes = plan_for(edited(running(), resources={"limits": {"memory": "9Gi"}})).changes
+    assert kinds(changes) == ["ControllerRevision", "Deployment"]
     assert kinds(plan_for(edited(running(), quantization="q4_0")).changes) == ["Job"]
     (observed := running()).resource["metadata"]["annotations"] = {"modelserver.dev/refresh": "1"}
     assert kinds(plan_for(observed).changes) == ["Job"]
@@ -62,7 +63,11 @@ def test_only_a_change_of_weights_or_a_refresh_resolves_again():
 
 def test_old_pods_serve_and_scale_while_a_new_model_resolves():
     observed = edited(running(READY), model="org/other", replicas=3)
-    assert (kinds(plan_for(observed).changes), status_of(observed)[0].phase) == (["Job", "Scale"], "Ready")
+    assert (kinds(plan_for(observed).changes), status_of(observed)[0].phase) == (
+        ["Job", "Deployment", "PodDisruptionBudget"],
+        "Ready",
+    )
+    assert plan_for(observed).changes[1]["spec"] == observed.deployment["spec"] | {"replicas": 3}
 
 
 def test_pod_gets_room_for_weights_and_cache():
@@ -104,7 +109,7 @@ def claim_for(live, storage, **settings):
 
 def test_claim_grows_and_neither_shrinks_nor_changes_class():
     live = claim_for(None, {"size": "20Gi"}, storageClassName="fast")
-    assert claim_for(live, {"size": "10Gi"}, storageClassName="other")["kind"] == "Deployment"
+    assert claim_for(live, {"size": "10Gi"}, storageClassName="other")["kind"] != "PersistentVolumeClaim"
     grown = claim_for(live, {"size": "30Gi"})["spec"]
     assert (grown["resources"]["requests"]["storage"], grown["storageClassName"]) == ("30Gi", "fast")
 
@@ -163,8 +168,8 @@ def test_job_can_reach_a_claim_that_the_old_pod_holds():
     observed = edited(running(READY), model="pvc://mine/new.gguf")
     [job] = plan_for(replace(observed, claims={"mine": claim("ReadWriteOnce")})).changes
     assert "podAffinity" in job["spec"]["template"]["spec"]["affinity"]
-    _, scale = plan_for(replace(observed, claims={"mine": claim("ReadWriteOncePod")})).changes
-    assert scale["spec"] == {"replicas": 0}
+    _, deployment = plan_for(replace(observed, claims={"mine": claim("ReadWriteOncePod")})).changes
+    assert deployment["spec"]["replicas"] == 0
 
 
 def test_job_of_a_gpu_model_may_run_on_gpu_nodes_and_takes_no_gpu():

@@ -43,3 +43,16 @@ async def test_failed_key_is_tried_again():
     await done.wait()
     worker.cancel()
     assert tries == [A, A]
+
+
+async def test_key_that_hangs_holds_up_no_other():
+    queue, done = WorkQueue(), asyncio.Event()
+
+    async def handle(key):
+        await asyncio.Event().wait() if key == A else done.set()
+
+    worker = asyncio.create_task(queue.work(handle))
+    queue.add(A)
+    queue.add(B)
+    await asyncio.wait_for(done.wait(), 30)
+    worker.cancel()

@@ -1,0 +1,1 @@
+"""Routes requests to replicas, found in Kubernetes or given by `run`."""
