@@ -46,3 +46,46 @@ operator:
   nodeSelector: {}
   tolerations: []
   affinity: {}
+
+gateway:
+  enabled: true
+  replicas: 2
+  # Only these namespaces' models are offered. A bare model name is looked up in the first.
+  namespaces: [default]
+  # A Secret in the release's namespace, with one key in each entry. Default: no key is needed.
+  keysSecret: ""
+  # How long a request waits for a replica, and how many may wait for one model in one gateway pod.
+  holdSeconds: 120
+  maxHeld: 256
+  drainSeconds: 110
+  service:
+    type: ClusterIP
+    annotations: {}
+  ingress:
+    enabled: false
+    className: ""
+    host: ""
+    annotations: {}
+    tls: []
+  httpRoute:
+    enabled: false
+    parentRefs: []
+    hostnames: []
+  resources:
+    requests:
+      cpu: 100m
+      memory: 128Mi
+    limits:
+      memory: 768Mi
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+
+networkPolicy:
+  enabled: false
+  # Peers, as in a NetworkPolicy, that may call the gateway. Default: all.
+  gatewayClients: []
+  # Here, models' pods admit only their own namespace, the gateway, the operator and modelClients.
+  modelNamespaces: []
+  # If set, these alone may wake a model through its own Service, so list the models' namespaces too.
+  modelClients: []

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from modelserver_cli.listening import listen
 from modelserver_cli.local import read_manifest
 from modelserver_cli.progress import LoggedProgress
 from modelserver_core.names import CACHE_FOLDER, KEYS_FOLDER, MANIFEST_FILE, PORT
@@ -64,5 +65,5 @@ def serve_model() -> None:
         is_restart = _HAS_STARTED.exists()
         _HAS_STARTED.touch()
         keys = Path(KEYS_FOLDER) if resource.spec.auth else None
-        hosting = Hosting("", PORT, keys, in_pod=True, on_failure=_report)
+        hosting = Hosting(listen("", PORT), keys, in_pod=True, on_failure=_report)
         serve(resource, hosting, lambda: reopen(resource.spec, Path(CACHE_FOLDER), _pin(resource), is_restart))

@@ -44,7 +44,9 @@ def _reporting(extra: str) -> Iterator[None]:
 
 @app.command()
 def run(
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="A ModelServer manifest, or - for standard input.")],
+    files: Annotated[
+        list[Path], typer.Argument(metavar="FILE...", help="ModelServer manifests, or - for standard input.")
+    ],
     host: Annotated[str, typer.Option(help="Address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="Port to listen on; 0 picks a free one.")] = 8000,
     api_keys: Annotated[
@@ -52,11 +54,20 @@ def run(
         typer.Option(exists=True, help="A file with one API key on each line, in place of spec.auth's Secret."),
     ] = None,
 ) -> None:
-    """Serve a manifest on this machine, with no cluster."""
+    """Serve manifests on this machine, with no cluster."""
     with _reporting("serving"):
         from modelserver_cli.local import run_locally
 
-        run_locally(file, host, port, api_keys)
+        run_locally(files, host, port, api_keys)
+
+
+@app.command(hidden=True)
+def replica(descriptor: int, api_keys: Path | None = None) -> None:
+    """One of the processes behind `run`'s gateway."""
+    with _reporting("serving"):
+        from modelserver_cli.local import run_replica
+
+        run_replica(descriptor, api_keys)
 
 
 @app.command(hidden=True)
@@ -93,3 +104,14 @@ def operator() -> None:
         from modelserver_operator.main import run_operator
 
         run_operator()
+
+
+@app.command(hidden=True)
+def gateway() -> None:
+    """The gateway's container."""
+    with _reporting("operator"):
+        from modelserver_cli.listening import listen
+        from modelserver_core.names import PORT
+        from modelserver_gateway.main import run_gateway
+
+        run_gateway(listen("", PORT))

@@ -29,17 +29,27 @@ _Loader.add_implicit_resolver(
 
 
 def parse_manifest(content: bytes, source: str) -> ModelServer:
-    """Return the one ModelServer among a file's documents. `source` names the file in messages."""
+    first, *others = parse_manifests(content, source)
+    if others:
+        raise Failure("InvalidSpec", f"{source}: expected one document with `kind: {KIND}`, found {1 + len(others)}")
+    return first
+
+
+def parse_manifests(content: bytes, source: str) -> list[ModelServer]:
+    """Return the ModelServers among a file's documents, one at least. `source` names the file in messages."""
+    resources: list[ModelServer] = []
     try:
         documents = _load(content)
         found = [item for item in documents if isinstance(item, dict) and item.get("kind") == KIND]
-        if len(found) != 1:
+        if not found:
             kinds = [ascii(item.get("kind"))[:40] for item in documents[:8] if isinstance(item, dict)]
             among = f" among the kinds {', '.join(kinds)}" if kinds else ""
-            raise ValueError(f"expected one document with `kind: {KIND}`, found {len(found)}{among}")
-        return ModelServer.model_validate(found[0])
+            raise ValueError(f"expected a document with `kind: {KIND}`, found 0{among}")
+        for item in found:
+            resources.append(ModelServer.model_validate(item))
+        return resources
     except ValidationError as error:
-        cause = describe(error)
+        cause = f"{KIND} {len(resources) + 1}: " * (len(found) > 1) + describe(error)
     except yaml.MarkedYAMLError as error:
         # Its own text quotes the line, which may hold a credential.
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""

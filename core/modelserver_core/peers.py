@@ -6,6 +6,8 @@ from typing import Annotated, Final, Literal, NamedTuple
 
 from pydantic import BaseModel, Field
 
+from modelserver_core.errors import Refusal
+
 HEADER_PREFIX: Final = "x-modelserver-"
 TOKEN_HEADER: Final = f"{HEADER_PREFIX}peer"
 RESUME_HEADER: Final = f"{HEADER_PREFIX}resume"
@@ -27,6 +29,7 @@ ENVELOPE_VERSION: Final = 1
 MAX_ENVELOPE_BYTES: Final = 16 * 2**20
 OTHER_REVISION: Final = 409
 
+MarkKind = Literal["open", "frame", "ping", "end"]
 Count = Annotated[int, Field(ge=0, le=2**53)]
 
 
@@ -37,6 +40,10 @@ def token(uid: str) -> str:
 
 def url(address: str, port: int) -> str:
     return f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
+
+
+def outsiders_envelope() -> Refusal:
+    return Refusal("Only the gateway may resume an answer.", "invalid_envelope", 403)
 
 
 class Load(BaseModel):
@@ -59,7 +66,7 @@ class Held(BaseModel):
 class Mark(NamedTuple):
     """An SSE comment that comes before each part of a stream, and says what it takes to go on after that part."""
 
-    kind: Literal["open", "frame", "ping", "end"]
+    kind: MarkKind
     length: int
     """Of the part."""
     tokens: int

@@ -12,13 +12,14 @@ import uvloop
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
+from modelserver_core import peers
+from modelserver_core.access import is_loopback
+from modelserver_core.errors import MAX_BODY_BYTES
 from modelserver_core.resource import ModelServer
 from modelserver_core.status import Failure
 from modelserver_serving.api.app import create_app
 from modelserver_serving.api.connections import dropping_stalled
-from modelserver_serving.api.guards import is_loopback
 from modelserver_serving.api.keys import Keys
-from modelserver_serving.api.wire import MAX_BODY_BYTES
 from modelserver_serving.chat.model import ServedModel
 from modelserver_serving.engine.child import Child, Launcher
 from modelserver_serving.engine.supervisor import OUT_OF_MEMORY, Supervisor
@@ -53,17 +54,17 @@ class _Server(uvicorn.Server):
 def run_server(
     resource: ModelServer,
     hosting: "Hosting",
-    listener: socket.socket,
     recent: Recent,
     started: Future[tuple[Launcher, Child]],
 ) -> None:
-    model = ServedModel(resource)
+    model, listener = ServedModel(resource), hosting.listener
+    host, port = listener.getsockname()[:2]
     keys = Keys(hosting.keys) if hosting.keys else None
     stall_seconds = resource.spec.limits.stream_idle_seconds
     server = _Server(
         model,
         uvicorn.Config(
-            create_app(model, recent, keys, loopback_only=is_loopback(hosting.host)),
+            create_app(model, recent, keys, loopback_only=is_loopback(host) and not hosting.behind_gateway),
             http=dropping_stalled(HttpToolsProtocol, stall_seconds),
             ws=dropping_stalled(WebSocketsSansIOProtocol, stall_seconds),
             ws_max_size=MAX_BODY_BYTES,
@@ -99,11 +100,13 @@ def run_server(
         server.should_exit = True
 
     async def announce(address: str) -> None:
-        log.info("Listening on %s, and loading %s", address, model.name)
+        level = logging.DEBUG if hosting.behind_gateway else logging.INFO
+        log.log(level, "Listening on %s, and loading %s", address, model.name)
         await model.ready.wait()
         gc.freeze()
         info = model.info()
-        log.info(
+        log.log(
+            level,
             "Serving %s at %s/v1 (%s on %s, %d threads, context of %d tokens, %d at once)",
             *(
                 model.name,
@@ -117,9 +120,7 @@ def run_server(
         )
 
     async def run() -> None:
-        host, port = listener.getsockname()[:2]
-        address = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-        tasks = [asyncio.create_task(run_model()), asyncio.create_task(announce(address))]
+        tasks = [asyncio.create_task(run_model()), asyncio.create_task(announce(peers.url(host, port)))]
         if hosting.in_pod:
             tasks.append(asyncio.create_task(ask_for_memory()))
         await server.serve([listener])

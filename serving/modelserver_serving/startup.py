@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from modelserver_core.resource import ModelServer
-from modelserver_core.status import Failure, Problem
+from modelserver_core.status import Problem
 from modelserver_serving import logs
 from modelserver_serving.engine.child import Child, Launcher
 from modelserver_serving.weights.cache import Weights
@@ -16,17 +16,16 @@ from modelserver_serving.weights.cache import Weights
 
 @dataclass(frozen=True)
 class Hosting:
-    host: str
-    port: int
+    listener: socket.socket
     keys: Path | None
     in_pod: bool
+    behind_gateway: bool = False
     on_failure: Callable[[Problem], None] = lambda problem: None
 
 
 def serve(resource: ModelServer, hosting: Hosting, obtain: Callable[[], Weights]) -> None:
     """Returns when told to stop, and raises Failure when the model cannot be served."""
     recent = logs.configure(resource.spec.log_level, as_json=hosting.in_pod)
-    listener = _listen(hosting.host, hosting.port)
     started: Future[tuple[Launcher, Child]] = Future()
 
     def start() -> None:
@@ -45,18 +44,4 @@ def serve(resource: ModelServer, hosting: Hosting, obtain: Callable[[], Weights]
 
     from modelserver_serving.server import run_server
 
-    run_server(resource, hosting, listener, recent, started)
-
-
-def _listen(host: str, port: int) -> socket.socket:
-    try:
-        if not host and socket.has_dualstack_ipv6():
-            return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=2048)
-        return socket.create_server(
-            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=2048
-        )
-    except OSError as error:
-        cause = (error.strerror or "").partition(" (")[0]
-        raise Failure(
-            "CannotListen", f"Cannot listen on {host}:{port} ({cause}): choose another --host or --port."
-        ) from None
+    run_server(resource, hosting, recent, started)

@@ -4,10 +4,11 @@ import json
 
 import pytest
 
+from modelserver_core.errors import Refusal
 from modelserver_serving.chat.decoding import Decoder, TokenBytes
 from modelserver_serving.chat.prompting import Prompter
 from modelserver_serving.chat.reply import Answer
-from modelserver_serving.chat.request import Call, Conversation, Message, Refusal, Tool, ToolChoice
+from modelserver_serving.chat.request import Call, Conversation, Message, Tool, ToolChoice
 from modelserver_serving.runners.vocabulary import Vocabulary
 from tests.support.models import llama_cpp_models, real_template, spec_of
 

@@ -21,10 +21,10 @@ STRICT = {"max_retries": 0, "_strict_response_validation": True}
 
 
 class Server:
-    def __init__(self, *arguments, env=None, command=None, ready=True, module="modelserver_cli", **spec):
+    def __init__(self, *arguments, env=None, command=None, ready=True, module="modelserver_cli", beside=(), **spec):
         self._folder = tempfile.TemporaryDirectory()
         file, self._log = Path(self._folder.name, "model.json"), Path(self._folder.name, "log")
-        file.write_text(json.dumps(manifest(**spec)))
+        file.write_text("\n---\n".join(map(json.dumps, [manifest(**spec), *beside])))
         self._command = command or [sys.executable, "-m", module, "run", file, "--port", "0", *arguments]
         self._env = {**os.environ, "MODELSERVER_CACHE": str(MODEL_CACHE), "PYTHONPATH": str(ROOT), **(env or {})}
         self._waits = ready

@@ -10,6 +10,7 @@
   "nodeCachePath" (ternary (trimSuffix "/" .Values.nodeCache.path) "" .Values.nodeCache.enabled)
   "storageClassName" .Values.modelDefaults.storageClassName
   "modelDefaults" (omit .Values.modelDefaults "storageClassName")
+  "hasGateway" (dig "gateway" "enabled" false .Values.AsMap)
   "namespace" .Release.Namespace
   "watchNamespaces" .Values.watchNamespaces
   "concurrentUpgrades" (dig "concurrentUpgrades" 3 .Values.operator)

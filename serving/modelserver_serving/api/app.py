@@ -8,36 +8,35 @@ from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 
+from modelserver_core.access import EXPOSED_HEADERS, as_browsers_send
+from modelserver_core.errors import Refusal, unknown_route
 from modelserver_serving.api import openapi
 from modelserver_serving.api.errors import error_response
 from modelserver_serving.api.exchange import ExchangeMiddleware, Site
 from modelserver_serving.api.guards import Guard, check_key, check_origin
 from modelserver_serving.api.inspect import websocket
 from modelserver_serving.api.keys import Keys
-from modelserver_serving.api.routes import ROUTES
+from modelserver_serving.api.routes import PEER_ROUTES, ROUTES
 from modelserver_serving.chat.model import ServedModel
-from modelserver_serving.chat.request import Refusal
 from modelserver_serving.logs import Recent
 
 
 def create_app(model: ServedModel, log: Recent, keys: Keys | None, loopback_only: bool) -> FastAPI:
-    # As browsers send them, whatever slash or capitals were pasted into the spec.
-    origins = [origin.strip().rstrip("/").lower() for origin in model.spec.cors_origins]
+    origins = as_browsers_send(model.spec.cors_origins)
     routes = [f"{route.method} {route.path.replace(':path', '')}" for route in ROUTES]
     middleware = [
         Middleware(ExchangeMiddleware, site=Site(model, log, [*routes, "WebSocket /ws/generate"])),
         Middleware(Guard, check=check_origin(origins, loopback_only)),
     ]
     if origins:
-        exposed = ["retry-after", "x-request-id", "request-id"]
-        middleware.append(Middleware(CORSMiddleware, origins, ["GET", "POST"], ["*"], expose_headers=exposed))
+        middleware.append(Middleware(CORSMiddleware, origins, ["GET", "POST"], ["*"], expose_headers=EXPOSED_HEADERS))
     if keys:
         middleware.append(Middleware(Guard, check=check_key(keys)))
 
     app = FastAPI(title="ModelServer", middleware=middleware, redirect_slashes=False)
     for kind in (Refusal, HTTPException, ClientDisconnect):
         app.add_exception_handler(kind, _refuse)
-    for route in ROUTES:
+    for route in (*ROUTES, *PEER_ROUTES):
         app.add_route(route.path, route.endpoint, [route.method])
     app.add_api_websocket_route("/ws/generate", websocket.generate)
     app.openapi = functools.cache(lambda: openapi.document(needs_key=keys is not None))  # type: ignore[method-assign]
@@ -49,10 +48,6 @@ async def _refuse(request: Request, error: Exception) -> Response:
         return error_response(error, request.scope)
     if not isinstance(error, HTTPException):
         return error_response(Refusal("The request was cut off.", "client_left"), request.scope)
-    message = (
-        f"There is no route {request.method} {request.scope['path'][:200]}; GET / lists them. "
-        "OpenAI clients need /v1 at the end of their base URL, and Anthropic clients must not have it."
-    )
-    response = error_response(Refusal(message, "unknown_route", error.status_code), request.scope)
+    response = error_response(unknown_route(request.method, request.scope["path"], error.status_code), request.scope)
     response.headers.update(error.headers or {})
     return response

@@ -2,54 +2,73 @@
 
 import asyncio
 import contextlib
+import hashlib
+import hmac
+import itertools
 import logging
 import secrets
 import time
+from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from modelserver_core import peers
+from modelserver_core.errors import Refusal
 from modelserver_serving.api.errors import error_response
 from modelserver_serving.chat.generation import Generation
 from modelserver_serving.chat.model import Prompt, ServedModel
 from modelserver_serving.chat.reply import Usage
-from modelserver_serving.chat.request import Options, Refusal
+from modelserver_serving.chat.request import Options
+from modelserver_serving.chat.trail import Opening, Trail
 from modelserver_serving.logs import Recent
 
 log = logging.getLogger(__name__)
 
-PROBES = ("/livez", "/readyz", "/health")
+PROBES = ("/livez", "/readyz", "/health", peers.LOAD_PATH)
+_TOKEN_HEADER = peers.TOKEN_HEADER.encode()
 
 
-def new_id(prefix: str) -> str:
-    return prefix + secrets.token_hex(12)
-
-
-@dataclass(frozen=True)
+@dataclass
 class Site:
     """What all requests share."""
 
     model: ServedModel
     log: Recent
     routes: list[str]
+    begun: int = 0
+    """Requests for the model that have passed the key check."""
+    prefixes: deque[str] = field(default_factory=lambda: deque(maxlen=256))
+    prefixes_seen: int = 0
 
 
 class Exchange:
-    def __init__(self, site: Site) -> None:
+    def __init__(self, site: Site, is_from_peer: bool = False) -> None:
         self.site = site
         self.model = site.model
         self.status = 200
-        self.id = new_id("req_")
-        self.created = int(time.time())
+        self.id = "req_" + secrets.token_hex(12)
+        self.opening = Opening(secrets.token_hex(12), secrets.randbits(63), int(time.time()), site.model.revision)
+        self.trail = Trail() if is_from_peer else None
+        self._ids = itertools.count()
         self.usage = Usage()
         self.outcome = "ok"
         self.has_key = True
         self.cleanup = contextlib.AsyncExitStack()
 
+    @property
+    def created(self) -> int:
+        return self.opening.created
+
+    def new_id(self, prefix: str = "") -> str:
+        """Another replica that goes on with this reply makes the same ones."""
+        return prefix + hashlib.sha256(f"{self.opening.nonce} {next(self._ids)}".encode()).hexdigest()[:24]
+
     async def generate(self, prompts: Sequence[Prompt], options: Options) -> Generation:
         """The generation is cancelled when the request ends, however it ends."""
-        return await self.cleanup.enter_async_context(self.model.generate(prompts, options, self.usage))
+        generating = self.model.generate(prompts, options, self.usage, self.opening.seed, self.trail)
+        return await self.cleanup.enter_async_context(generating)
 
     def unexpected_failure(self) -> Refusal:
         """Log the exception being handled, and word it for the client."""
@@ -77,7 +96,8 @@ class ExchangeMiddleware:
         self._site = site
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange = scope["exchange"] = Exchange(self._site)
+        ours, theirs = self._site.model.peer_token, dict(scope["headers"]).get(_TOKEN_HEADER, b"")
+        exchange = scope["exchange"] = Exchange(self._site, bool(ours and hmac.compare_digest(ours.encode(), theirs)))
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         began, status, finished = time.perf_counter(), None, False

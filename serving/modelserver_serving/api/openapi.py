@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from modelserver_core import __version__
-from modelserver_serving.api.errors import AnthropicError, OpenAIError, is_anthropic_path
+from modelserver_core.errors import AnthropicError, OpenAIError, is_anthropic_path
 from modelserver_serving.api.exchange import PROBES
 from modelserver_serving.api.guards import OPEN_PATHS
 from modelserver_serving.api.routes import ROUTES, Route

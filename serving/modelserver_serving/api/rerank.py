@@ -5,7 +5,7 @@ from typing import NotRequired
 from pydantic import Field
 from typing_extensions import TypedDict
 
-from modelserver_serving.api.exchange import Exchange, new_id
+from modelserver_serving.api.exchange import Exchange
 from modelserver_serving.api.wire import Inputs, Wire
 from modelserver_serving.engine.messages import Rerank
 
@@ -54,7 +54,7 @@ async def rerank(body: RerankRequest, exchange: Exchange) -> Ranking:
     if body.return_documents:
         results = [{**result, "document": {"text": texts[result["index"]]}} for result in results]
     return {
-        "id": new_id("rerank-"),
+        "id": exchange.new_id("rerank-"),
         "model": exchange.model.name,
         "results": results,
         "usage": {"total_tokens": tokens},

@@ -11,13 +11,15 @@ from typing import Any
 import msgspec
 from fastapi import Request, Response
 
-from modelserver_serving.api import models, rerank
+from modelserver_core import peers
+from modelserver_core.errors import MAX_BODY_BYTES, too_large
+from modelserver_serving.api import models, peer, rerank
 from modelserver_serving.api.anthropic import messages
+from modelserver_serving.api.exchange import Exchange
 from modelserver_serving.api.inspect import health, tokens
 from modelserver_serving.api.openai import chat, completions, embeddings, responses
 from modelserver_serving.api.streaming import EventStream
-from modelserver_serving.api.wire import MAX_BODY_BYTES, Wire, parse
-from modelserver_serving.chat.request import Refusal
+from modelserver_serving.api.wire import Wire, parse
 
 # Larger bodies are parsed off the event loop, so that probes and streams go on meanwhile.
 _SMALL_BODY_BYTES = 64 * 1024
@@ -53,25 +55,42 @@ class Route:
         """FastAPI's own parsing would refuse nulls and a missing Content-Type, and let NaN through."""
         exchange, arguments = request.scope["exchange"], []
         if kind := self.request_type:
-            body = await _body(request) if self.method == "POST" else msgspec.json.encode(dict(request.query_params))
+            body = await _posted(request) if self.method == "POST" else msgspec.json.encode(dict(request.query_params))
             is_small = len(body) <= _SMALL_BODY_BYTES
             arguments.append(parse(body, kind) if is_small else await asyncio.to_thread(parse, body, kind))
         reply = await self.handler(*arguments, exchange)
         if isinstance(reply, Response):
             return reply
-        return Response(msgspec.json.encode(reply), exchange.status, media_type="application/json")
+        headers = {peers.TOKENS_HEADER: str(exchange.usage.total_tokens)} if exchange.trail else None
+        return Response(msgspec.json.encode(reply), exchange.status, headers, media_type="application/json")
 
 
-async def _body(request: Request) -> bytes:
+async def _posted(request: Request) -> bytes:
+    exchange: Exchange = request.scope["exchange"]
+    site, length = exchange.site, request.headers.get(peers.RESUME_HEADER)
+    site.begun += 1
+    if exchange.trail and (prefix := request.headers.get(peers.PREFIX_HEADER)):
+        site.prefixes.append(prefix)
+        site.prefixes_seen += 1
+    if length is None:
+        return await _body(request, MAX_BODY_BYTES)
+    if exchange.trail is None or not (length.isdecimal() and len(length) < 10):
+        raise peers.outsiders_envelope()
+    body = await _body(request, MAX_BODY_BYTES + peers.MAX_ENVELOPE_BYTES)
+    exchange.opening = await asyncio.to_thread(exchange.trail.resume, body[: int(length)], site.model.revision)
+    return body[int(length) :]
+
+
+async def _body(request: Request, limit: int) -> bytes:
     body = bytearray()
-    if int(request.headers.get("content-length", 0)) <= MAX_BODY_BYTES:
+    if int(request.headers.get("content-length", 0)) <= limit:
         async for part in request.stream():
             body += part
-            if len(body) > MAX_BODY_BYTES:
+            if len(body) > limit:
                 break
         else:
             return bytes(body)
-    raise Refusal(f"The request is larger than {MAX_BODY_BYTES // 2**20} MiB.", "request_too_large", 413)
+    raise too_large()
 
 
 ROUTES = (
@@ -93,3 +112,4 @@ ROUTES = (
     Route("GET", "/readyz", health.readyz),
     Route("GET", "/logs", health.logs),
 )
+PEER_ROUTES = (Route("GET", peers.LOAD_PATH, peer.load), Route("POST", peers.SOCKET_PATH, peer.generate))

@@ -1,13 +1,15 @@
 """Server-sent events."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 
 import msgspec
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from modelserver_serving.chat.request import Refusal
+from modelserver_core import peers
+from modelserver_core.errors import Refusal, Unavailable
+from modelserver_serving.api.exchange import Exchange
 
 HEARTBEAT_SECONDS = 5.0
 _HEADERS = [
@@ -34,26 +36,40 @@ class EventStream(Response):
         self._is_quiet = True
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
-        heartbeat, last = asyncio.create_task(self._beat(send)), b""
+        exchange: Exchange = scope["exchange"]
+        trail, last = exchange.trail, b""
+
+        async def write(kind: peers.MarkKind, part: bytes, items: bytes = b"") -> None:
+            mark = bytes(peers.Mark(kind, len(part), exchange.usage.total_tokens, items)) if trail else b""
+            await send({"type": "http.response.body", "body": mark + part, "more_body": kind != "end"})
+
+        headers = [*_HEADERS, (peers.TRAIL_HEADER.encode(), b"1")] if trail else _HEADERS
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        if trail:
+            await write("open", b"", msgspec.json.encode(exchange.opening))
+        heartbeat = asyncio.create_task(self._beat(lambda: write("ping", b": ping\n\n")))
         try:
             async for frame in self._frames:
-                if frame:
+                if frame and trail and trail.delivered > 0:
+                    trail.delivered -= 1
+                elif frame:
                     self._is_quiet = False
-                    await send({"type": "http.response.body", "body": frame, "more_body": True})
+                    await write("frame", frame, trail.take() if trail else b"")
         except Refusal as refusal:
-            scope["exchange"].outcome, last = refusal.code, self._on_failure(refusal)
+            exchange.outcome, last = refusal.code, self._on_failure(refusal)
+            if trail and isinstance(refusal, Unavailable):  # With no end mark, the gateway asks another replica.
+                return await send({"type": "http.response.body"})
         except Exception:
-            failure = scope["exchange"].unexpected_failure()
-            scope["exchange"].outcome, last = failure.code, self._on_failure(failure)
+            failure = exchange.unexpected_failure()
+            exchange.outcome, last = failure.code, self._on_failure(failure)
         finally:
             heartbeat.cancel()
-        await send({"type": "http.response.body", "body": last})
+        return await write("end", last)
 
-    async def _beat(self, send: Send) -> None:
+    async def _beat(self, ping: Callable[[], Awaitable[None]]) -> None:
         """Keeps proxies from closing a stream that waits its turn or reads a long prompt."""
         while True:
             self._is_quiet = True
             await asyncio.sleep(HEARTBEAT_SECONDS)
             if self._is_quiet:
-                await send({"type": "http.response.body", "body": b": ping\n\n", "more_body": True})
+                await ping()

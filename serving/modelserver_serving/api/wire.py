@@ -6,9 +6,8 @@ import pydantic_core
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import PydanticCustomError
 
-from modelserver_serving.chat.request import Refusal
+from modelserver_core.errors import Refusal
 
-MAX_BODY_BYTES = 16 * 2**20
 # Counted in the raw text, since parsed they take a hundred times the room.
 MAX_BRACKETS = 250_000
 MAX_COMMAS = 2_500_000

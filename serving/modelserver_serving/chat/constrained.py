@@ -8,8 +8,9 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
+from modelserver_core.errors import Refusal
 from modelserver_serving.chat.reply import Piece
-from modelserver_serving.chat.request import Conversation, Refusal, Tool
+from modelserver_serving.chat.request import Conversation, Tool
 
 MAX_FORCED_CALLS = 8
 # Free whitespace would let a small model write blanks until its tokens run out.

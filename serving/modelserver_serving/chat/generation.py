@@ -4,14 +4,19 @@ import asyncio
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 
+import msgspec
+
+from modelserver_core.errors import Refusal, Unavailable
 from modelserver_serving.chat.decoding import Decoder, TokenBytes
 from modelserver_serving.chat.reply import Answer, Update, Usage
-from modelserver_serving.chat.request import Refusal
+from modelserver_serving.chat.trail import Trail
 from modelserver_serving.engine import messages as m
 from modelserver_serving.engine.supervisor import Supervisor
 
 
 def engine_refusal(message: str, code: str | None) -> Refusal:
+    if code == m.UNAVAILABLE:
+        return Unavailable(message, "engine_error", 500)
     return Refusal(message, code) if code else Refusal(message, "engine_error", 500)
 
 
@@ -27,7 +32,9 @@ class Choice:
 class Generation:
     """Starts when made, and must be closed."""
 
-    def __init__(self, engine: Supervisor, tokens: TokenBytes, choices: Sequence[Choice], usage: Usage) -> None:
+    def __init__(
+        self, engine: Supervisor, tokens: TokenBytes, choices: Sequence[Choice], usage: Usage, trail: Trail | None
+    ) -> None:
         self.size = len(choices)
         self.usage = usage
         self.started = asyncio.Event()
@@ -36,7 +43,32 @@ class Generation:
         self._tokens = tokens
         self._open = {choice.command.id: choice for choice in choices}
         self._events: asyncio.Queue[m.Event] = asyncio.Queue()
-        engine.submit([choice.command for choice in choices], self._receive)
+        self._trail = trail
+        self._replayed = 0
+        self._counted: set[int] = set()
+        unfinished = self._replay(choices, trail) if trail and trail.past else choices
+        engine.submit([choice.command for choice in unfinished], self._receive)
+
+    def _replay(self, choices: Sequence[Choice], trail: Trail) -> list[Choice]:
+        """Another replica's events take the usual path again, which leaves every decoder and writer as it was."""
+        for step in trail.past:
+            event = msgspec.structs.replace(step, id=choices[step.id].command.id)
+            if isinstance(event, m.Started):
+                self._count_cached(event)
+            else:
+                self._events.put_nowait(event)
+        self._replayed = self._events.qsize()
+        self.started.set()
+        finished, unfinished = {step.id for step in trail.past if isinstance(step, m.Finished)}, []
+        for choice in (choice for choice in choices if choice.index not in finished):
+            output = choice.command.output
+            if output and output[-1] in self._tokens.end:
+                self._events.put_nowait(m.Finished(choice.command.id, "stop"))
+            elif output and len(output) == choice.command.max_tokens:
+                self._events.put_nowait(m.Finished(choice.command.id, "length"))
+            else:
+                unfinished.append(choice)
+        return unfinished
 
     def close(self) -> None:
         self._engine.cancel(list(self._open))
@@ -46,7 +78,10 @@ class Generation:
         """Raises Refusal if the engine gives up on a choice."""
         while self._open:
             event = await self._events.get()
+            self._replayed -= 1
             if choice := self._open.get(event.id):
+                if self._trail and self._replayed < 0 and isinstance(event, m.PromptScored | m.Token | m.Finished):
+                    self._trail.record(event, choice.index)
                 yield self._update(choice, event)
 
     async def answers(self) -> list[Answer]:
@@ -59,8 +94,15 @@ class Generation:
         self.started.set()
         if not isinstance(event, m.Started):
             self._events.put_nowait(event)
-        elif self._open[event.id].counts_prompt:
-            self.usage.cached_tokens += event.cached_tokens
+        elif self._count_cached(event) and self._trail:
+            self._trail.record(event, self._open[event.id].index)
+
+    def _count_cached(self, event: m.Started) -> bool:
+        if not self._open[event.id].counts_prompt or event.id in self._counted:
+            return False
+        self._counted.add(event.id)
+        self.usage.cached_tokens += event.cached_tokens
+        return True
 
     def _update(self, choice: Choice, event: m.Event) -> Update:
         decoder, scored = choice.decoder, None

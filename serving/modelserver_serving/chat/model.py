@@ -1,19 +1,22 @@
 """The model as the protocols see it. Everything that can be refused is, before a reply begins."""
 
 import asyncio
-import secrets
+import hashlib
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
+from modelserver_core import __version__, peers
+from modelserver_core.errors import Refusal, Unavailable
 from modelserver_core.resource import ModelServer, Task
 from modelserver_core.status import Failure, Problem
 from modelserver_serving.chat.decoding import Decoder, TokenBytes
 from modelserver_serving.chat.generation import Choice, Generation, engine_refusal
 from modelserver_serving.chat.prompting import Prompter, Reading
 from modelserver_serving.chat.reply import Usage
-from modelserver_serving.chat.request import Conversation, Options, Refusal
+from modelserver_serving.chat.request import Conversation, Options
+from modelserver_serving.chat.trail import Trail, resumed
 from modelserver_serving.engine import messages as m
 from modelserver_serving.engine.child import Child
 from modelserver_serving.engine.supervisor import EngineError, Supervisor
@@ -48,11 +51,19 @@ class ServedModel:
     def __init__(self, resource: ModelServer) -> None:
         self.name = resource.served_name
         self.spec = resource.spec
+        self.peer_token = peers.token(resource.metadata.uid) if resource.metadata.uid else None
+        described = __version__ + resource.model_dump_json(include={"spec", "status"})
+        self.revision = hashlib.sha256(described.encode()).hexdigest()[:16]
+        """Covers the weights, the template and the code, which must all be the same for an answer to go on."""
         self.engine: Supervisor | None = None
         self.ready = asyncio.Event()
         self.problem: Problem | None = None
         """Why it has given up."""
         self._scoring = 0
+
+    @property
+    def open_requests(self) -> int:
+        return self._scoring + (self.engine.generations if self.engine else 0)
 
     async def run(self, engine: Supervisor, child: Child) -> None:
         """Serve until there is a `problem`."""
@@ -84,7 +95,7 @@ class ServedModel:
         """Refuses unless the model is loaded and, if one is named, does that task."""
         if self.problem or not self.ready.is_set():
             state = "has failed and is being restarted" if self.problem else "is still loading"
-            raise Refusal(f"The model {state}. Try again shortly.", "model_not_ready", 503)
+            raise Unavailable(f"The model {state}. Try again shortly.", "model_not_ready", 503)
         assert self.engine is not None and self.engine.info is not None
         info = self.engine.info
         if task and info.task != task:
@@ -144,13 +155,18 @@ class ServedModel:
         return lists
 
     @asynccontextmanager
-    async def generate(self, prompts: Sequence[Prompt], options: Options, usage: Usage) -> AsyncIterator[Generation]:
+    async def generate(
+        self, prompts: Sequence[Prompt], options: Options, usage: Usage, seed: int, trail: Trail | None
+    ) -> AsyncIterator[Generation]:
         """Choice `i * n + j` is sample `j` of prompt `i`. Leaving the block cancels what still runs."""
         info, limits = self.info("generate"), self.spec.limits
         assert self.engine is not None
         self._check(prompts, options, info.context_length)
         self._check_queue(self.engine.generations)
-        generation = Generation(self.engine, self.tokens, self._choices(prompts, options), usage)
+        choices = self._choices(prompts, options, _first(options.seed, seed))
+        if trail and trail.past:
+            choices = await self._resumed(choices, trail)
+        generation = Generation(self.engine, self.tokens, choices, usage, trail)
         try:
             if limits.queue_seconds:
                 try:
@@ -161,6 +177,14 @@ class ServedModel:
             yield generation
         finally:
             generation.close()
+
+    async def _resumed(self, choices: list[Choice], trail: Trail) -> list[Choice]:
+        commands = await asyncio.to_thread(resumed, [choice.command for choice in choices], trail.past, self.tokens)
+        for command in commands:
+            if command.grammar:
+                said = [token for token in command.output if token not in self.tokens.end]
+                await self.call(m.CheckGrammar, command.grammar, said)
+        return [replace(choice, command=command) for choice, command in zip(choices, commands, strict=True)]
 
     def _check(self, prompts: Sequence[Prompt], options: Options, context_length: int) -> None:
         if len(prompts) * options.n > MAX_CHOICES:
@@ -203,9 +227,9 @@ class ServedModel:
             logit_bias=options.logit_bias,
         )
 
-    def _choices(self, prompts: Sequence[Prompt], options: Options) -> list[Choice]:
+    def _choices(self, prompts: Sequence[Prompt], options: Options, seed: int) -> list[Choice]:
         assert self.engine is not None
-        seed, choices = _first(options.seed, secrets.randbits(63)), list[Choice]()
+        choices: list[Choice] = []
         for prompt in prompts:
             for sample in range(options.n):
                 # Far apart, so that sample 1 of one seed is not sample 0 of the next.

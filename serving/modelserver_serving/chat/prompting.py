@@ -5,11 +5,12 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from modelserver_core.errors import Refusal
 from modelserver_core.resource import Spec
 from modelserver_serving.chat.constrained import ConstrainedSplitter, grammar_for
 from modelserver_serving.chat.escaping import Escaper
 from modelserver_serving.chat.history import template_messages, template_tools
-from modelserver_serving.chat.request import Conversation, Refusal, unsupported
+from modelserver_serving.chat.request import Conversation, unsupported
 from modelserver_serving.chat.splitter import MarkedSplitter, Mode, Splitter, Verbatim
 from modelserver_serving.chat.template import Template
 from modelserver_serving.runners.vocabulary import Vocabulary

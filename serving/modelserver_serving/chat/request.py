@@ -4,17 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-
-class Refusal(Exception):
-    """A request that cannot be served. Each protocol words it in its own error shape."""
-
-    def __init__(
-        self, message: str, code: str = "invalid_request", status: int = 400, param: str | None = None
-    ) -> None:
-        super().__init__(message)
-        self.code = code
-        self.status = status
-        self.param = param
+from modelserver_core.errors import Refusal
 
 
 def unsupported(feature: str, param: str | None = None) -> Refusal:

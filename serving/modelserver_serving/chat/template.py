@@ -12,11 +12,12 @@ from typing import Any, NoReturn
 from jinja2 import TemplateError, TemplateSyntaxError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from modelserver_core.errors import Refusal
 from modelserver_core.status import Failure
 from modelserver_serving.chat.escaping import BREAK
 from modelserver_serving.chat.formats import FORMATS, GENERIC
 from modelserver_serving.chat.formats.format import Format
-from modelserver_serving.chat.request import Call, Refusal
+from modelserver_serving.chat.request import Call
 
 BUILT_IN = {
     "chatml": (

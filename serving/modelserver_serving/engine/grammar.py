@@ -22,8 +22,8 @@ class GrammarConstraint:
             raise NoTokenPossible("the schema is too complex to enforce")
         return np.unpackbits(mask, count=self._size, bitorder="little").view(np.bool_)
 
-    def accept(self, token: int) -> None:
-        self._matcher.consume_token(token)
+    def accept(self, token: int) -> bool:
+        return self._matcher.consume_token(token)
 
 
 class Grammars:

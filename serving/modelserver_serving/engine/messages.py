@@ -9,6 +9,7 @@ import msgspec
 from modelserver_serving.runners.vocabulary import Vocabulary
 
 HEADER = struct.Struct("<I")
+UNAVAILABLE = "unavailable"
 
 
 class _Message(msgspec.Struct, array_like=True, tag=True, frozen=True):
@@ -61,6 +62,8 @@ class Detokenize(_Message, frozen=True):
 class CheckGrammar(_Message, frozen=True):
     id: int
     grammar: str
+    tokens: list[int] = []
+    """The start of an answer, which the grammar must allow."""
 
 
 class Embed(_Message, frozen=True):
@@ -139,7 +142,7 @@ class Failed(_Message, frozen=True):
     id: int
     message: str
     code: str | None = None
-    """Set when the request is at fault, rather than the engine."""
+    """Set when the request is at fault, and UNAVAILABLE when this replica is."""
 
 
 Call = Tokenize | Detokenize | CheckGrammar | Embed | Rerank

@@ -106,7 +106,7 @@ class Supervisor:
 
     def submit(self, commands: Sequence[m.Generate | m.Call], listener: Listener) -> None:
         for command in commands:
-            self._open[command.id] = _Open(command, listener)
+            self._open[command.id] = _Open(command, listener, list(getattr(command, "output", ())))
             self._unsent.append(command.id)
             self.generations += isinstance(command, m.Generate)
         if self.state == "failed":
@@ -118,7 +118,7 @@ class Supervisor:
         self._send_unsent()
 
     def fail_all(self, message: str) -> None:
-        self._fail(list(self._open), message)
+        self._fail(list(self._open), message, m.UNAVAILABLE)
 
     async def call(self, call: m.Call) -> Any:
         replies: asyncio.Queue[m.Event] = asyncio.Queue()
@@ -206,7 +206,7 @@ class Supervisor:
             if isinstance(item.command, m.Generate)
             and len(item.command.prompt) + item.command.max_tokens > info.context_length
         ]
-        self._fail(too_long, "The engine restarted with too little memory for this request.")
+        self._fail(too_long, "The engine restarted with too little memory for this request.", m.UNAVAILABLE)
         self._unsent = deque(self._open)
         self.loaded.set()
 
@@ -241,10 +241,10 @@ class Supervisor:
                 self._on_trial = item.command.id if item.crashes >= _SUSPICIOUS_CRASHES else _NOBODY
         self._send(commands)
 
-    def _fail(self, ids: list[int], message: str) -> None:
+    def _fail(self, ids: list[int], message: str, code: str | None = None) -> None:
         for request_id in ids:
             if item := self._close(request_id):
-                item.listener(m.Failed(request_id, message))
+                item.listener(m.Failed(request_id, message, code))
 
     def _close(self, request_id: int) -> _Open | None:
         item = self._open.pop(request_id, None)

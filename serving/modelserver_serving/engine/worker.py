@@ -134,7 +134,8 @@ class Worker:
                 check_tokens(tokenizer, call.tokens)
                 return tokenizer.decode(call.tokens)
             case m.CheckGrammar():
-                self._grammars.constraint(call.grammar)
+                if not all(map(self._grammars.constraint(call.grammar).accept, call.tokens)):
+                    raise BadInput("The resume envelope is not valid: its tokens break the schema.", "invalid_envelope")
                 return None
             case m.Embed():
                 return self._scoring.embed(call, lambda: self._goes_on(call))

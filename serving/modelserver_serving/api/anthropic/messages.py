@@ -6,10 +6,10 @@ from typing import Literal
 import pydantic_core
 from typing_extensions import TypedDict
 
+from modelserver_core.errors import anthropic_error
 from modelserver_serving.api.anthropic.request import CountRequest, MessagesRequest
 from modelserver_serving.api.blocks import Block, Blocks, Step, blocks_of
-from modelserver_serving.api.errors import anthropic_error
-from modelserver_serving.api.exchange import Exchange, new_id
+from modelserver_serving.api.exchange import Exchange
 from modelserver_serving.api.streaming import EventStream, event
 from modelserver_serving.api.wire import Json
 from modelserver_serving.chat.generation import Generation
@@ -63,7 +63,7 @@ async def messages(body: MessagesRequest, exchange: Exchange) -> AnthropicMessag
         frames = _frames(generation, exchange, body.thinks)
         return EventStream(frames, lambda refusal: event(anthropic_error(refusal, exchange.id)))
     [answer] = await generation.answers()
-    content = [_content(block) for block in blocks_of(_shown(answer.pieces, body.thinks))]
+    content = [_content(block) for block in blocks_of(_shown(answer.pieces, body.thinks), exchange.new_id)]
     return _message(exchange, content, answer.ending)
 
 
@@ -74,7 +74,7 @@ def _shown(pieces: list[Piece], thinks: bool) -> list[Piece]:
 
 def _message(exchange: Exchange, content: list[Json], ending: Ending | None) -> AnthropicMessage:
     return {
-        "id": new_id("msg_"),
+        "id": exchange.new_id("msg_"),
         "type": "message",
         "role": "assistant",
         "model": exchange.model.name,
@@ -111,7 +111,7 @@ def _content(block: Block) -> Json:
 
 async def _frames(generation: Generation, exchange: Exchange, thinks: bool) -> AsyncIterator[bytes]:
     yield event({"type": "message_start", "message": _message(exchange, [], None)})
-    blocks = Blocks()
+    blocks = Blocks(exchange.new_id)
     async for update in generation.updates():
         yield b"".join(_events(blocks.push(_shown(update.pieces, thinks))))
         if update.ending:

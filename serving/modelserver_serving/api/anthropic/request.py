@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
+from modelserver_core.errors import Refusal
 from modelserver_serving.api.wire import (
     Count,
     Items,
@@ -17,16 +18,7 @@ from modelserver_serving.api.wire import (
     TopK,
     Wire,
 )
-from modelserver_serving.chat.request import (
-    Call,
-    Conversation,
-    Message,
-    Options,
-    Refusal,
-    Tool,
-    ToolChoice,
-    unsupported,
-)
+from modelserver_serving.chat.request import Call, Conversation, Message, Options, Tool, ToolChoice, unsupported
 
 
 class TextBlock(Wire):

@@ -3,15 +3,17 @@
 import asyncio
 import contextlib
 import time
+from collections.abc import AsyncIterator
 
 from fastapi import WebSocket, WebSocketDisconnect
 
+from modelserver_core.access import KEY_SUBPROTOCOL
+from modelserver_core.errors import Refusal
 from modelserver_serving.api.exchange import Exchange, log_exchange
-from modelserver_serving.api.guards import KEY_SUBPROTOCOL
 from modelserver_serving.api.inspect.tokens import probabilities
 from modelserver_serving.api.openai.fields import Sampled
 from modelserver_serving.api.wire import Count, Json, parse
-from modelserver_serving.chat.request import Refusal
+from modelserver_serving.chat.generation import Generation
 
 _ALTERNATIVES = 5
 
@@ -42,11 +44,12 @@ async def _answer_all(socket: WebSocket, inbox: asyncio.Queue[bytes]) -> None:
         message = await inbox.get()
         exchange, began = Exchange(socket.scope["exchange"].site), time.perf_counter()
         exchange.outcome = "client_left"
+        exchange.site.begun += 1
         try:
             async with exchange.cleanup:
-                await _answer(socket, await asyncio.to_thread(parse, message, GenerateMessage), exchange)
-            exchange.outcome = "ok"
-            await socket.send_json({"status": "done"})
+                async for reply in await begin(await asyncio.to_thread(parse, message, GenerateMessage), exchange):
+                    await socket.send_json(reply)
+                exchange.outcome = "ok"
         except Refusal as refusal:
             exchange.outcome = refusal.code
             await socket.send_json({"error": str(refusal)})
@@ -54,12 +57,14 @@ async def _answer_all(socket: WebSocket, inbox: asyncio.Queue[bytes]) -> None:
             log_exchange(exchange, socket.scope, 101, time.perf_counter() - began)
 
 
-async def _answer(socket: WebSocket, request: GenerateMessage, exchange: Exchange) -> None:
+async def begin(request: GenerateMessage, exchange: Exchange) -> AsyncIterator[Json]:
     options = request.options(max_tokens=request.max_tokens, top_logprobs=_ALTERNATIVES)
-    generation = await exchange.generate(await exchange.model.text_prompts([request.prompt]), options)
+    return _replies(await exchange.generate(await exchange.model.text_prompts([request.prompt]), options))
+
+
+async def _replies(generation: Generation) -> AsyncIterator[Json]:
     async for update in generation.updates():
-        frame: Json = {"content": "".join(piece.text for piece in update.pieces), "logprobs": []}
-        if update.scored:
-            await socket.send_json(frame | {"logprobs": probabilities(update.scored)})
-        elif frame["content"]:
-            await socket.send_json(frame)
+        text = "".join(piece.text for piece in update.pieces)
+        if update.scored or text:
+            yield {"content": text, "logprobs": probabilities(update.scored) if update.scored else []}
+    yield {"status": "done"}

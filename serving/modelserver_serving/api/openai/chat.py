@@ -6,7 +6,7 @@ from typing import Literal, NotRequired
 
 from typing_extensions import TypedDict
 
-from modelserver_serving.api.exchange import Exchange, new_id
+from modelserver_serving.api.exchange import Exchange
 from modelserver_serving.api.openai.chat_request import ChatRequest
 from modelserver_serving.api.openai.fields import (
     DONE,
@@ -73,14 +73,14 @@ async def chat_completions(body: ChatRequest, exchange: Exchange) -> ChatComplet
     # A million log-probabilities take seconds to word, and probes must go on meanwhile.
     scores = await asyncio.to_thread(lambda: [_logprobs(item.scores) for item in answers]) if body.logprobs else None
     return {
-        "id": new_id("chatcmpl-"),
+        "id": exchange.new_id("chatcmpl-"),
         "object": "chat.completion",
         "created": exchange.created,
         "model": exchange.model.name,
         "choices": [
             {
                 "index": index,
-                "message": _message(answer),
+                "message": _message(answer, exchange),
                 "logprobs": scores[index] if scores else None,
                 "finish_reason": answer.ending.reason,
             }
@@ -90,7 +90,7 @@ async def chat_completions(body: ChatRequest, exchange: Exchange) -> ChatComplet
     }
 
 
-def _message(answer: Answer) -> AssistantMessage:
+def _message(answer: Answer, exchange: Exchange) -> AssistantMessage:
     text, calls = answer.joined("text"), answer.calls()
     message: AssistantMessage = {
         "role": "assistant",
@@ -101,12 +101,12 @@ def _message(answer: Answer) -> AssistantMessage:
         # There is no official field, and clients are split between these two.
         message["reasoning"] = message["reasoning_content"] = reasoning
     if calls:
-        message["tool_calls"] = [_call(name, arguments) for name, arguments in calls]
+        message["tool_calls"] = [_call(name, arguments, exchange) for name, arguments in calls]
     return message
 
 
-def _call(name: str, arguments: str) -> ToolCall:
-    return {"id": new_id("call_"), "type": "function", "function": {"name": name, "arguments": arguments}}
+def _call(name: str, arguments: str, exchange: Exchange) -> ToolCall:
+    return {"id": exchange.new_id("call_"), "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
 def _logprobs(scores: list[Scored]) -> ChatLogprobs:
@@ -115,7 +115,7 @@ def _logprobs(scores: list[Scored]) -> ChatLogprobs:
 
 async def _frames(generation: Generation, exchange: Exchange, include_usage: bool) -> AsyncIterator[bytes]:
     head: Json = {
-        "id": new_id("chatcmpl-"),
+        "id": exchange.new_id("chatcmpl-"),
         "object": "chat.completion.chunk",
         "created": exchange.created,
         "model": exchange.model.name,
@@ -137,7 +137,7 @@ async def _frames(generation: Generation, exchange: Exchange, include_usage: boo
         frames, logprobs = b"", _logprobs([scored]) if scored else None
         for piece in pieces:
             calls[index] += piece.kind == "call"
-            frames, logprobs = frames + chunk(index, _delta(piece, calls[index] - 1), logprobs), None
+            frames, logprobs = frames + chunk(index, _delta(piece, calls[index] - 1, exchange), logprobs), None
         if logprobs:
             frames += chunk(index, {}, logprobs)
         yield frames + chunk(index, {}, None, ending.reason) if ending else frames
@@ -145,13 +145,13 @@ async def _frames(generation: Generation, exchange: Exchange, include_usage: boo
     yield usage + DONE if include_usage else DONE
 
 
-def _delta(piece: Piece, call_index: int) -> Json:
+def _delta(piece: Piece, call_index: int, exchange: Exchange) -> Json:
     match piece.kind:
         case "text":
             return {"content": piece.text}
         case "reasoning":
             return {"reasoning": piece.text, "reasoning_content": piece.text}
         case "call":
-            return {"tool_calls": [{"index": call_index, **_call(piece.text, "")}]}
+            return {"tool_calls": [{"index": call_index, **_call(piece.text, "", exchange)}]}
         case "arguments":
             return {"tool_calls": [{"index": call_index, "function": {"arguments": piece.text}}]}

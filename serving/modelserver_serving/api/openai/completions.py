@@ -8,7 +8,7 @@ from typing import Literal
 from pydantic import Field
 from typing_extensions import TypedDict
 
-from modelserver_serving.api.exchange import Exchange, new_id
+from modelserver_serving.api.exchange import Exchange
 from modelserver_serving.api.openai.fields import (
     DONE,
     Completing,
@@ -136,7 +136,7 @@ async def completions(body: CompletionRequest, exchange: Exchange) -> Completion
         first = model.tokens.pieces[prompt.tokens[0]] if options.score_prompt else None
         writers += [_Writer(len(writers) + sample, echo, first, top is not None) for sample in range(body.n)]
     head: Completion = {
-        "id": new_id("cmpl-"),
+        "id": exchange.new_id("cmpl-"),
         "object": "text_completion",
         "created": exchange.created,
         "model": model.name,

@@ -5,11 +5,11 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 from typing_extensions import TypedDict
 
-from modelserver_serving.api.errors import openai_error
+from modelserver_core.errors import Refusal, openai_error
 from modelserver_serving.api.streaming import data
 from modelserver_serving.api.wire import Items, Json, Probability, Stops, Temperature, TopK, Wire, at_most, parse_json
 from modelserver_serving.chat.reply import Alternative, Scored, Usage
-from modelserver_serving.chat.request import Call, Options, Refusal, unsupported
+from modelserver_serving.chat.request import Call, Options, unsupported
 
 DONE = b"data: [DONE]\n\n"
 Penalty = Annotated[float, Field(ge=-2, le=2)]
@@ -122,7 +122,7 @@ def completion_usage(usage: Usage) -> CompletionUsage:
     return {
         "prompt_tokens": usage.prompt_tokens,
         "completion_tokens": usage.completion_tokens,
-        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        "total_tokens": usage.total_tokens,
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
         "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
     }

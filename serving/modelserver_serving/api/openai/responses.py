@@ -8,15 +8,14 @@ from typing import Literal
 
 from typing_extensions import TypedDict
 
+from modelserver_core.errors import Refusal, responses_error
 from modelserver_serving.api.blocks import Block, Blocks, Step
-from modelserver_serving.api.errors import openai_error
-from modelserver_serving.api.exchange import Exchange, new_id
+from modelserver_serving.api.exchange import Exchange
 from modelserver_serving.api.openai.fields import ReasoningTokens, TokenLogprob, token_logprob
 from modelserver_serving.api.openai.responses_request import ResponsesRequest
 from modelserver_serving.api.streaming import EventStream, event
 from modelserver_serving.api.wire import Json
 from modelserver_serving.chat.generation import Generation
-from modelserver_serving.chat.request import Refusal
 
 Status = Literal["in_progress", "completed", "incomplete", "failed"]
 _ID_PREFIXES = {"text": "msg_", "reasoning": "rs_", "call": "fc_"}
@@ -86,9 +85,9 @@ class _Reply:
         self._body = body
         self._exchange = exchange
         self._generation = generation
-        self._id = new_id("resp_")
+        self._id = exchange.new_id("resp_")
         self._status: Status = "in_progress"
-        self._blocks = Blocks()
+        self._blocks = Blocks(exchange.new_id)
         self._numbers = itertools.count()
         self._logprobs: dict[int, list[TokenLogprob]] = defaultdict(list)
         self._fresh_logprobs: list[TokenLogprob] = []
@@ -116,9 +115,7 @@ class _Reply:
         self._status = "failed"
         failed = {**self.snapshot(), "error": {"code": "server_error", "message": str(refusal)}}
         frame = self._event("failed", response=failed)
-        # The SDK's type has these fields flat, but it raises only where they are nested as well.
-        error = openai_error(refusal)
-        return frame + event({**error["error"], **error, "type": "error", "sequence_number": next(self._numbers)})
+        return frame + event(responses_error(refusal, next(self._numbers)))
 
     def _event(self, name: str, /, **fields: object) -> bytes:
         return event({"type": f"response.{name}", "sequence_number": next(self._numbers), **fields})
@@ -214,5 +211,5 @@ class _Reply:
             "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
             "output_tokens": usage.completion_tokens,
             "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
-            "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+            "total_tokens": usage.total_tokens,
         }

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from modelserver_core.errors import Refusal
 from modelserver_serving.api.openai.fields import (
     Alternatives,
     Content,
@@ -15,15 +16,7 @@ from modelserver_serving.api.openai.fields import (
     thinking_variables,
 )
 from modelserver_serving.api.wire import Count, Items, Json, ToolName, Tools, Wire, at_most
-from modelserver_serving.chat.request import (
-    Conversation,
-    Message,
-    Options,
-    Refusal,
-    Tool,
-    ToolChoice,
-    unsupported,
-)
+from modelserver_serving.chat.request import Conversation, Message, Options, Tool, ToolChoice, unsupported
 
 
 class InputItem(Wire):

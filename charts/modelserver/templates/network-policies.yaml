@@ -1,0 +1,55 @@
+{{- with .Values.networkPolicy }}
+{{- if .enabled }}
+{{- $home := dict "matchLabels" (dict "kubernetes.io/metadata.name" $.Release.Namespace) }}
+{{- $operator := dict "matchLabels" (include "modelserver.selector" (list $ "operator") | fromYaml) }}
+{{- $gateway := dict "matchLabels" (include "modelserver.selector" (list $ "gateway") | fromYaml) }}
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: modelserver-operator
+  namespace: {{ $.Release.Namespace | quote }}
+  labels: {{- include "modelserver.labels" (list $ "operator") | nindent 4 }}
+spec:
+  podSelector: {{ toJson $operator }}
+  policyTypes: [Ingress]
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: modelserver-gateway
+  namespace: {{ $.Release.Namespace | quote }}
+  labels: {{- include "modelserver.labels" (list $ "gateway") | nindent 4 }}
+spec:
+  podSelector: {{ toJson $gateway }}
+  policyTypes: [Ingress]
+  ingress:
+    - ports: [{port: http}]
+      from: {{ toJson .gatewayClients }}
+    # Where the Services of sleeping models lead.
+    - ports: [{port: 20000, endPort: 29999}]
+      from: {{ toJson .modelClients }}
+    - ports: [{port: control}]
+      from: [{podSelector: {{ toJson $operator }}}]
+{{- range .modelNamespaces }}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: modelserver-models
+  namespace: {{ quote . }}
+  labels: {{- include "modelserver.labels" (list $ "operator") | nindent 4 }}
+spec:
+  podSelector: {matchExpressions: [{key: modelserver.dev/name, operator: Exists}]}
+  policyTypes: [Ingress]
+  ingress:
+    - ports: [{port: http}]
+      from:
+        - podSelector: {}
+        - {namespaceSelector: {{ toJson $home }}, podSelector: {{ toJson $operator }}}
+        - {namespaceSelector: {{ toJson $home }}, podSelector: {{ toJson $gateway }}}
+        {{- range $.Values.networkPolicy.modelClients }}
+        - {{ toJson . }}
+        {{- end }}
+{{- end }}
+{{- end }}
+{{- end }}
