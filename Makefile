@@ -1,7 +1,7 @@
 BIN := .venv/bin
 MANIFEST ?= examples/smollm2.yaml
 
-.PHONY: run install install-dev test lint format generate lock images push bench
+.PHONY: run install install-dev test lint format generate lock images push bench bench-cluster
 
 run: install
 	@$(BIN)/modelserver run $(MANIFEST)
@@ -41,3 +41,7 @@ push: images
 
 bench: install-dev
 	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-cluster: install-dev images
+	@scripts/test-tools
+	$(BIN)/python -m benchmarks.cluster $(ARGS)

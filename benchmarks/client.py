@@ -24,7 +24,7 @@ class Timing:
 
 
 @dataclass
-class _Stream:
+class Stream:
     began: float = field(default_factory=time.perf_counter)
     arrivals: list[float] = field(default_factory=list)
     text: str = ""
@@ -40,7 +40,7 @@ async def play(workload: Workload, url: str, extra: dict[str, Any]) -> Timing:
             messages = [{"role": "system", "content": workload.system}] if workload.system else []
             for turn in turns:
                 messages.append({"role": "user", "content": turn})
-                streams.append(stream := await _ask(session, {"messages": messages, **settings}))
+                streams.append(stream := await ask(session, {"messages": messages, **settings}))
                 messages.append({"role": "assistant", "content": stream.text})
 
     # A connection for each request: a peer may close an idle one just as it is reused.
@@ -57,10 +57,10 @@ async def play(workload: Workload, url: str, extra: dict[str, Any]) -> Timing:
     )
 
 
-async def _ask(session: aiohttp.ClientSession, body: dict[str, Any]) -> _Stream:
-    stream, reason, counted = _Stream(), None, None
+async def ask(session: aiohttp.ClientSession, body: dict[str, Any], url: str = "") -> Stream:
+    stream, reason, counted = Stream(), None, None
     body = body | {"stream": True, "stream_options": {"include_usage": True}}
-    async with session.post("/v1/chat/completions", json=body) as reply:
+    async with session.post(f"{url}/v1/chat/completions", json=body) as reply:
         if reply.status != 200:
             raise RuntimeError(f"The server answered {reply.status}: {await reply.text()}")
         async for line in reply.content:

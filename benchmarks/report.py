@@ -28,7 +28,7 @@ def ratio(results: Results, workload: str) -> Ratio:
     return Ratio(rival, statistics.median(ratios), min(ratios), max(ratios))
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+def table(header: Sequence[str], rows: Iterable[Iterable[object]]) -> str:
     lines = [header, ["---"] * len(header), *rows]
     return "".join("| " + " | ".join(map(str, line)) + " |\n" for line in lines)
 

@@ -17,7 +17,7 @@ from tests.support.manifests import manifest
 from tests.support.scripted_engine import SLOW, script
 from tests.support.scripted_server import scripted
 from tests.support.server import Server, streamed_text, user
-from tests.support.traffic import count, counted, text_of
+from tests.support.traffic import client, count, counted, text_of
 
 TEXT = "Grüße, 世界! " * 6
 CALLS = "".join(f'<tool_call>\n{{"name": "look", "arguments": {{"at": "{at * 30}"}}}}\n</tool_call>' for at in "ab")
@@ -67,9 +67,9 @@ def test_one_address_serves_every_model_and_route(fleet):
     assert (reply.model, reply.content[0].text) == ("single", "hi")
     assert fleet.http.post("/models/default/test/v1/tokenize", json={"content": "a"}).json()["tokens"][-1] == 97
     assert fleet.http.get("/v1/models", headers={"host": "rebound.example"}).status_code == 403
-    with pytest.raises(openai.NotFoundError, match="model_not_found"):
+    with pytest.raises(openai.NotFoundError, match="no model any"):
         fleet.chat()
-    with pytest.raises(anthropic.NotFoundError, match="not_found_error"):
+    with pytest.raises(anthropic.NotFoundError, match="no model none"):
         fleet.anthropic.messages.create(model="none", messages=user("a"), max_tokens=9)
 
 
@@ -135,7 +135,7 @@ def test_websocket_goes_on_with_another_replica(fleet):
     assert ("".join(item["content"] for item in messages[:-1]), messages[-1]) == (TEXT, {"status": "done"})
 
 
-def test_real_model_goes_on_with_its_schema_and_its_draws():
+def test_real_model_goes_on_with_its_schema_and_its_text():
     schema = {
         "type": "object",
         "properties": {"code": {"type": "string", "pattern": "^([a-f][0-9]-){40}$"}},
@@ -149,7 +149,7 @@ def test_real_model_goes_on_with_its_schema_and_its_draws():
         kill_the_busy_one(server)
         assert re.fullmatch("([a-f][0-9]-){40}", json.loads(text + streamed_text(stream))["code"])
 
-        stream = count(server.openai, "any name", 200)
+        stream = count(client(server.url), "any name", 200)
         chunks = [next(stream) for _ in range(9)]
         kill_the_busy_one(server)
         chunks += stream

@@ -68,9 +68,10 @@ class ScriptedRunner:
         tokens += chunk.tokens
         rows = np.full((chunk.outputs, ByteTokenizer.size), -50, np.float32)
         if chunk.outputs:
-            if chunk.sequence not in self.prompt_lengths:
-                self.prompt_lengths[chunk.sequence] = len(tokens) - _already_said(tokens)
-            prompt = bytes(token % 256 for token in tokens[: self.prompt_lengths[chunk.sequence]]).decode("latin-1")
+            length = self.prompt_lengths.get(chunk.sequence) or len(tokens) - _already_said(tokens)
+            prompt = bytes(token % 256 for token in tokens[:length]).decode("latin-1")
+            if _answer(prompt):  # A prompt that is being scored comes in parts.
+                self.prompt_lengths[chunk.sequence] = length
             position = len(tokens) - len(prompt)
             if CRASH in prompt:
                 os.write(2, b"kernel.c:7: ASSERT(rows > 0) failed\n/lib/libc.so.6(abort_on_error+0x7)[0x7f00]\n")

@@ -1,0 +1,1 @@
+"""Reliability and the gateway, measured on the test cluster."""
