@@ -9,8 +9,9 @@ from benchmarks.contest import contest
 from benchmarks.downloading import download
 from benchmarks.estimates import estimates
 from benchmarks.servers import SPECS, ours, peers
+from benchmarks.sharding import sharding
 
-PARTS = (*SPECS, "speculation", "start-up", "memory", "download", "estimates")
+PARTS = (*SPECS, "speculation", "sharding", "start-up", "memory", "download", "estimates")
 WORKLOADS = ("single", "3 clients", "batch", "shared", "turns")
 
 
@@ -35,6 +36,8 @@ def main() -> None:
             without = ours("llama-cpp", "speculation off", engine={"speculation": False})
             names = ("copy", "single", "batch")
             text = report.summary(contest(ours("llama-cpp"), [without], names, options.rounds, options.seed))
+        elif part == "sharding":
+            text = sharding(options.rounds, options.seed)
         elif part in ("start-up", "download"):
             text = (footprint.start_up if part == "start-up" else download)(options.rounds)
         else:

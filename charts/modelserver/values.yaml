@@ -87,5 +87,5 @@ networkPolicy:
   gatewayClients: []
   # Here, models' pods admit only their own namespace, the gateway, the operator and modelClients.
   modelNamespaces: []
-  # If set, these alone may wake a model through its own Service, so list the models' namespaces too.
+  # If either list is set, only these and the modelNamespaces may wake a model through its own Service.
   modelClients: []

@@ -2,14 +2,17 @@
 
 import contextlib
 import os
+import re
 import signal
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from modelserver_cli.listening import listen
 from modelserver_cli.local import read_manifest
 from modelserver_cli.progress import LoggedProgress
+from modelserver_core import names
 from modelserver_core.names import CACHE_FOLDER, KEYS_FOLDER, MANIFEST_FILE, PORT
 from modelserver_core.resolution import Resolution
 from modelserver_core.resource import ModelServer
@@ -55,7 +58,18 @@ def fetch_weights() -> None:
         resource = read_manifest(Path(MANIFEST_FILE))
         logs.configure(resource.spec.log_level, as_json=True)
         os.umask(0)  # Pods that share a cache may run as different users.
-        obtain(resource.spec, Path(CACHE_FOLDER), LoggedProgress(for_operator=True), _pin(resource), prunes=True)
+        progress = LoggedProgress(for_operator=True)
+        weights = obtain(resource.spec.for_weights, Path(CACHE_FOLDER), progress, _pin(resource), prunes=True)
+        if resource.spec.sidecar:
+            _link(weights.path)
+
+
+def _link(path: Path) -> None:
+    """A sidecar's arguments are fixed before the path in the cache is known."""
+    split = re.fullmatch(r"(.*)-\d{5}(-of-(\d{5})\.gguf)", path.name)
+    for part, name in enumerate(names.link_names(path.is_file(), int(split[3]) if split else 1), 1):
+        (link := Path(names.LINKS_FOLDER, name)).unlink(missing_ok=True)
+        link.symlink_to(path.with_name(f"{split[1]}-{part:05}{split[2]}") if split else path)
 
 
 def serve_model() -> None:
@@ -65,5 +79,22 @@ def serve_model() -> None:
         is_restart = _HAS_STARTED.exists()
         _HAS_STARTED.touch()
         keys = Path(KEYS_FOLDER) if resource.spec.auth else None
-        hosting = Hosting(listen("", PORT), keys, in_pod=True, on_failure=_report)
-        serve(resource, hosting, lambda: reopen(resource.spec, Path(CACHE_FOLDER), _pin(resource), is_restart))
+        hosting = Hosting(listen("", PORT), keys, in_pod=True, secrets=Path(names.SECRETS_FOLDER), on_failure=_report)
+        if resource.spec.sharding:
+            from modelserver_serving.engine.chain import by_name
+
+            service = names.group_name(resource.metadata.name, os.environ[names.POD_UID_VARIABLE])
+            hosting = replace(hosting, find_workers=by_name(service))
+        serve(
+            resource, hosting, lambda: reopen(resource.spec.for_weights, Path(CACHE_FOLDER), _pin(resource), is_restart)
+        )
+
+
+def serve_layers() -> None:
+    with _as_container():
+        from modelserver_serving.runners.machine import measure
+        from modelserver_serving.sharding.relay import Relay
+
+        spec = read_manifest(Path(MANIFEST_FILE)).spec
+        logs.configure(spec.log_level, as_json=True)
+        Relay(os.environ[names.HEAD_VARIABLE], measure(spec), CACHE_FOLDER).run(listen("", names.WORKER_PORT))

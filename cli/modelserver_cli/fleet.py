@@ -6,13 +6,12 @@ import logging
 import os
 import secrets
 import socket
-import sys
 from datetime import UTC, datetime
-from pathlib import Path
 
 import psutil
 import uvloop
 
+from modelserver_cli.companions import COMMAND
 from modelserver_cli.listening import listen
 from modelserver_core import peers
 from modelserver_core.access import is_loopback
@@ -27,23 +26,23 @@ from modelserver_serving import logs
 
 log = logging.getLogger("modelserver_serving.fleet")
 
-COMMAND = [sys.executable, "-m", "modelserver_cli"]
-
 
 def replica_count(resource: ModelServer) -> int:
     """A manifest that is meant for a cluster may ask for more than one machine can use."""
     spec = resource.spec
+    if spec.sidecar:  # Its engine has one port.
+        return 1
     return max(
         1, min(spec.autoscaling.min_replicas if spec.autoscaling else spec.replicas, max(2, os.cpu_count() or 1))
     )
 
 
-def run_fleet(resources: list[ModelServer], listener: socket.socket, api_keys: Path | None) -> None:
+def run_fleet(resources: list[ModelServer], listener: socket.socket, flags: list[str], has_keys: bool) -> None:
     logs.configure("info", as_json=False)
-    uvloop.run(_run(resources, listener, api_keys))
+    uvloop.run(_run(resources, listener, flags, has_keys))
 
 
-async def _run(resources: list[ModelServer], listener: socket.socket, api_keys: Path | None) -> None:
+async def _run(resources: list[ModelServer], listener: socket.socket, flags: list[str], has_keys: bool) -> None:
     host, port = listener.getsockname()[:2]
     catalog = Catalog(list(dict.fromkeys(item.metadata.namespace or "default" for item in resources)))
     front, stop = Front(catalog, Settings(), is_local=True, loopback_only=is_loopback(host)), stop_event()
@@ -65,10 +64,10 @@ async def _run(resources: list[ModelServer], listener: socket.socket, api_keys: 
             "creationTimestamp": datetime.now(UTC).isoformat(),
         }
         manifest.pop("status", None)
-        if api_keys:  # As with one process, the keys guard every model.
+        if has_keys:  # As with one process, the keys guard every model.
             manifest["spec"]["auth"] = {"secretRef": {"name": "api-keys"}}
         model, given = catalog.put(Facts.of(manifest)), ModelServer.model_validate(manifest)
-        keepers += [_Keeper(given, model, front, api_keys) for _ in range(given.spec.replicas)]
+        keepers += [_Keeper(given, model, front, flags) for _ in range(given.spec.replicas)]
 
     async def announce() -> None:
         await asyncio.gather(*(keeper.has_served.wait() for keeper in keepers))
@@ -87,12 +86,12 @@ async def _run(resources: list[ModelServer], listener: socket.socket, api_keys: 
 class _Keeper:
     """Keeps one replica's process running, and tells the gateway while it can serve."""
 
-    def __init__(self, resource: ModelServer, model: Model, front: Front, api_keys: Path | None) -> None:
+    def __init__(self, resource: ModelServer, model: Model, front: Front, flags: list[str]) -> None:
         self.has_served = asyncio.Event()
         self._manifest = resource.model_dump_json(exclude_unset=True).encode() + b"\n"
         self._model = model
         self._session = front.upstream.session
-        self._options = ["--api-keys", str(api_keys)] if api_keys else []
+        self._options = flags
 
     async def keep(self) -> None:
         while await self._run_once():

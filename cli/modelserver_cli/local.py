@@ -1,19 +1,22 @@
 """`modelserver run`"""
 
 import contextlib
-import os
+import shutil
 import socket
 import sys
-import threading
+import tempfile
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from modelserver_cli import companions
 from modelserver_cli.listening import listen
 from modelserver_cli.progress import LoggedProgress, ProgressBar
+from modelserver_core import peers
 from modelserver_core.manifest import MAX_MANIFEST_BYTES, parse_manifest, parse_manifests
-from modelserver_core.resource import ModelServer
+from modelserver_core.resource import ModelServer, Spec
 from modelserver_core.status import Failure
 from modelserver_serving.startup import Hosting, serve
-from modelserver_serving.weights.cache import default_cache_folder
+from modelserver_serving.weights.cache import Weights, default_cache_folder
 from modelserver_serving.weights.obtain import obtain
 
 
@@ -30,40 +33,75 @@ def read_manifest(file: Path) -> ModelServer:
     return parse_manifest(*_read(file))
 
 
-def run_locally(files: list[Path], host: str, port: int, api_keys: Path | None) -> None:
+@dataclass(frozen=True)
+class Extras:
+    """What stands in for the things that a cluster would have."""
+
+    api_keys: Path | None = None
+    secrets: Path | None = None
+    engine: str | None = None
+
+    def as_flags(self) -> list[str]:
+        return [f"--{name.replace('_', '-')}={value}" for name, value in vars(self).items() if value]
+
+    def check(self, spec: Spec, file: Path) -> None:
+        if spec.auth and self.api_keys is None:
+            wanted = "spec.auth, and there is no cluster to hold the Secret: pass --api-keys FILE"
+        elif spec.remote and self.secrets is None and any(item.secret_ref for item in spec.remote.upstreams):
+            wanted = "an upstream's secretRef, and there is no cluster to hold the Secret: pass --secrets FOLDER"
+        elif spec.sidecar and not (self.engine and shutil.which(self.engine)):
+            wanted = "spec.sidecar, and no container is run here: pass --engine with a program that is installed"
+        else:
+            return
+        raise Failure("InvalidSpec", f"{file} sets {wanted}.")
+
+
+def run_locally(files: list[Path], host: str, port: int, extras: Extras) -> None:
     resources: dict[tuple[str, str], ModelServer] = {}
     for file in files:
         for resource in parse_manifests(*_read(file)):
             name = resource.metadata.name
             if resources.setdefault((resource.metadata.namespace or "default", name), resource) is not resource:
                 raise Failure("InvalidSpec", f"{file}: there is already a ModelServer named {name}.")
-            if resource.spec.auth and api_keys is None:
-                message = f"{file} sets spec.auth, and there is no cluster to hold the Secret: pass --api-keys FILE."
-                raise Failure("InvalidSpec", message)
+            extras.check(resource.spec, file)
     listener, (first, *others) = listen(host, port), resources.values()
     if others or (first.spec.autoscaling.min_replicas if first.spec.autoscaling else first.spec.replicas) > 1:
         from modelserver_cli.fleet import run_fleet
 
-        run_fleet([first, *others], listener, api_keys)
+        run_fleet([first, *others], listener, extras.as_flags(), has_keys=extras.api_keys is not None)
     else:
-        _serve(
-            first, Hosting(listener, api_keys, in_pod=False), ProgressBar() if sys.stderr.isatty() else LoggedProgress()
-        )
+        _serve(first, listener, extras, behind_gateway=False)
 
 
-def run_replica(descriptor: int, api_keys: Path | None) -> None:
-    """Lives until its standard input is closed, which the end of `run` does however it comes."""
+def run_replica(descriptor: int, extras: Extras) -> None:
     resource = ModelServer.model_validate_json(sys.stdin.buffer.readline())
-
-    def end_with_input() -> None:
-        os.read(sys.stdin.fileno(), 1)
-        os._exit(0)
-
-    threading.Thread(target=end_with_input, daemon=True).start()
-    hosting = Hosting(socket.socket(fileno=descriptor), api_keys, in_pod=False, behind_gateway=True)
-    _serve(resource, hosting, LoggedProgress())
+    companions.end_with_input()
+    _serve(resource, socket.socket(fileno=descriptor), extras, behind_gateway=True)
 
 
-def _serve(resource: ModelServer, hosting: Hosting, progress: ProgressBar | LoggedProgress) -> None:
-    with contextlib.closing(progress):
-        serve(resource, hosting, lambda: obtain(resource.spec, default_cache_folder(), progress))
+def run_worker(descriptor: int, among: int) -> None:
+    from modelserver_serving.runners.machine import measure
+    from modelserver_serving.sharding.relay import Relay
+
+    # On one machine the workers take turns, so each may use all cores, but they share the memory.
+    allowance, folder = measure(Spec(model="/")), tempfile.TemporaryDirectory(prefix="modelserver-")
+    companions.end_with_input(folder.cleanup)
+    Relay("127.0.0.1", replace(allowance, memory=allowance.memory // among), folder.name).run(
+        socket.socket(fileno=descriptor)
+    )
+
+
+def _serve(resource: ModelServer, listener: socket.socket, extras: Extras, behind_gateway: bool) -> None:
+    spec, port = resource.spec, listener.getsockname()[1]
+
+    def start_engine(weights: Weights) -> None:
+        if spec.sidecar and extras.engine:
+            host = listener.getsockname()[0].replace("0.0.0.0", "127.0.0.1")
+            companions.start_engine(extras.engine, spec.sidecar, weights.path, peers.url(host, port))
+
+    workers = companions.start_workers(spec.sharding.workers) if spec.sharding else None
+    hosting = Hosting(listener, extras.api_keys, False, behind_gateway, extras.secrets, workers, start_engine)
+    with contextlib.closing(
+        ProgressBar() if sys.stderr.isatty() and not behind_gateway else LoggedProgress()
+    ) as progress:
+        serve(resource, hosting, lambda: obtain(spec.for_weights, default_cache_folder(), progress))

@@ -53,21 +53,45 @@ def run(
         Path | None,
         typer.Option(exists=True, help="A file with one API key on each line, in place of spec.auth's Secret."),
     ] = None,
+    secrets: Annotated[
+        Path | None,
+        typer.Option(exists=True, file_okay=False, help="A folder with a file for each Secret that an upstream names."),
+    ] = None,
+    engine: Annotated[str | None, typer.Option(help="A program to run in place of spec.sidecar's image.")] = None,
 ) -> None:
     """Serve manifests on this machine, with no cluster."""
     with _reporting("serving"):
-        from modelserver_cli.local import run_locally
+        from modelserver_cli.local import Extras, run_locally
 
-        run_locally(files, host, port, api_keys)
+        run_locally(files, host, port, Extras(api_keys, secrets, engine))
 
 
 @app.command(hidden=True)
-def replica(descriptor: int, api_keys: Path | None = None) -> None:
+def replica(
+    descriptor: int, api_keys: Path | None = None, secrets: Path | None = None, engine: str | None = None
+) -> None:
     """One of the processes behind `run`'s gateway."""
     with _reporting("serving"):
-        from modelserver_cli.local import run_replica
+        from modelserver_cli.local import Extras, run_replica
 
-        run_replica(descriptor, api_keys)
+        run_replica(descriptor, Extras(api_keys, secrets, engine))
+
+
+@app.command(hidden=True)
+def worker(descriptor: int | None = None, among: int = 1) -> None:
+    """A sharded model's worker: a container or, with a descriptor, one of `run`'s processes."""
+    with _reporting("serving"):
+        from modelserver_cli import containers, local
+
+        containers.serve_layers() if descriptor is None else local.run_worker(descriptor, among)
+
+
+@app.command(hidden=True)
+def engine(server: str, command: list[str]) -> None:
+    """Keeps a sidecar's engine running for `run`."""
+    from modelserver_cli.companions import keep_engine
+
+    keep_engine(server, command)
 
 
 @app.command(hidden=True)

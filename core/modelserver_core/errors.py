@@ -1,5 +1,6 @@
 """A request that cannot be served, in each protocol's own shape."""
 
+import math
 from collections.abc import Mapping
 from typing import Literal
 
@@ -32,6 +33,12 @@ class Refusal(Exception):
 
 class Unavailable(Refusal):
     """This replica's own failure, which another need not share."""
+
+
+class Limited(Refusal):
+    def __init__(self, message: str, code: str, status: int, seconds: float) -> None:
+        super().__init__(message, code, status)
+        self.retry_after = max(1, math.ceil(seconds))
 
 
 def too_large() -> Refusal:
@@ -100,6 +107,8 @@ def error_body(
 
 
 def error_headers(refusal: Refusal) -> dict[str, str]:
+    if isinstance(refusal, Limited):
+        return {"retry-after": str(refusal.retry_after)}
     if refusal.status == 401:
         return {"www-authenticate": "Bearer"}
     return {"retry-after": _RETRY_AFTER[refusal.status]} if refusal.status in _RETRY_AFTER else {}

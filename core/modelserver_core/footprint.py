@@ -1,7 +1,7 @@
 """Estimates a model's memory, disk and cores from its headers. `make bench` checks these against real peaks."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from modelserver_core import sizing
 from modelserver_core.quantity import parse_quantity
@@ -9,6 +9,7 @@ from modelserver_core.resolution import Resolution
 from modelserver_core.resource import Spec
 from modelserver_core.sizing import MIB, Allowance, Needs
 from modelserver_core.status import Failure
+from modelserver_core.workload import Resources
 
 # Bits for each weight in the formats that we convert to. They are those that need no importance matrix.
 BITS = {
@@ -38,8 +39,8 @@ class Footprint:
     context_length: int | None
 
 
-def estimate(spec: Spec, model: Resolution) -> Footprint:
-    """Raises Failure if the model cannot work within the spec's own limits."""
+def estimate(spec: Spec, model: Resolution, share: float = 1) -> Footprint:
+    """Raises Failure if the model cannot work within the spec's own limits. `share` is a worker's of the layers."""
     given = spec.resources.limits.get("memory")
     limit = _NO_BOUND if given is None else int(parse_quantity(given))
     architecture, gpu = model.architecture, spec.resources.wants_gpu
@@ -50,6 +51,11 @@ def estimate(spec: Spec, model: Resolution) -> Footprint:
     value_bytes = _value_bytes(spec, model, limit)
     weights = _served_bytes(spec, model, value_bytes, limit)
     taken = weights + sizing.PROCESS_BYTES[model.resolved.backend]
+    if share < 1:
+        taken = sizing.worker_bytes(weights, share, architecture.vocabulary_size, architecture.width)
+        cache = {name: math.ceil(getattr(architecture, name) * share) for name in ("token_values", "state_values")}
+        model = model.model_copy(update={"architecture": architecture.model_copy(update=cache), "converts": False})
+        weights = math.ceil(weights * share)
     fetch = _CONVERTER_BYTES + 11 * model.largest_tensor if model.converts else DOWNLOAD_MEMORY
     context: int | None = None
     if gpu or not is_known:
@@ -78,6 +84,28 @@ def estimate(spec: Spec, model: Resolution) -> Footprint:
     # Half of a node at most, so that the pod finds room, and so does its replacement.
     cores = max(1, min(2 if gpu else 1 + math.ceil(weights / 2**30), _MOST_CORES, model.node_cores // 2))
     return Footprint(min(memory, limit), bool(is_known) and not gpu, fetch, disk, cores, context)
+
+
+def sharded(spec: Spec, model: Resolution) -> tuple[Footprint, Footprint]:
+    """The head's and each worker's."""
+    assert spec.sharding is not None
+    architecture, unbound = model.architecture, spec.model_copy(update={"resources": Resources()})
+    # A lone worker has all the layers, and still a worker's needs.
+    share = min(sizing.worker_share(architecture.layers, spec.sharding.workers), 0.999)
+    try:
+        worker = estimate(spec.model_copy(update={"resources": spec.sharding.resources}), model, share)
+    except Failure as failure:
+        message = str(failure).replace("This model", "Each worker").replace("spec.resources", "spec.sharding.resources")
+        raise Failure(failure.problem.reason, message) from None
+    weights = _served_bytes(spec, model, 4, _NO_BOUND)
+    # The head keeps the embeddings, and passes the output layer on in one piece.
+    memory = sizing.PROCESS_BYTES["llama-cpp"] + 2 * sizing.table_bytes(
+        weights, architecture.vocabulary_size, architecture.width
+    )
+    memory += sizing.step_bytes(spec, architecture.width, False) + 2 * 4 * 64 * architecture.vocabulary_size
+    memory += sizing.mask_bytes(spec, 0, architecture.has_window, False) * max(spec.context_length or 0, 2**16)
+    head = replace(estimate(unbound, model), memory=memory, cores=1, context_length=worker.context_length)
+    return head, replace(worker, disk=math.ceil(weights * min(1, 2 * share)) + _SPARE_DISK)
 
 
 def mebibytes(size: int) -> str:

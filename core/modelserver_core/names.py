@@ -22,6 +22,11 @@ MANIFEST_FILE: Final = "/etc/modelserver/manifest/modelserver.json"
 KEYS_FOLDER: Final = "/etc/modelserver/keys"
 CACHE_FOLDER: Final = "/var/cache/modelserver"
 CLAIM_FOLDER: Final = "/mnt/modelserver"
+SECRETS_FOLDER: Final = "/etc/modelserver/secrets"
+LINKS_FOLDER: Final = "/model"
+WORKER_PORT: Final = 50052
+HEAD_VARIABLE: Final = "MODELSERVER_HEAD"
+POD_UID_VARIABLE: Final = "MODELSERVER_POD_UID"
 CA_VARIABLE: Final = "MODELSERVER_CA_BUNDLE"
 
 # What the operator, the gateway and the chart agree on.
@@ -39,3 +44,19 @@ def child_name(name: str) -> str:
         return name
     stem = name.replace(".", "-") if name[0].isalpha() else "m-" + name.replace(".", "-")
     return f"{stem[:54].rstrip('-')}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
+
+
+def group_name(name: str, head_uid: str) -> str:
+    """Name the Service and the Deployment of one head's workers."""
+    return f"{child_name(name)[:45].rstrip('-')}-workers-{head_uid[:8]}"
+
+
+def link_names(is_gguf: bool, parts: int) -> list[str]:
+    """Where a sidecar finds the weights, in LINKS_FOLDER. llama.cpp finds a split file's parts by their names."""
+    if parts > 1:
+        return [f"model-{part:05}-of-{parts:05}.gguf" for part in range(1, parts + 1)]
+    return ["model.gguf" if is_gguf else "weights"]
+
+
+def engine_variables(weights: str, port: int) -> dict[str, str]:
+    return {"MODEL_PATH": weights, "HOST": "127.0.0.1", "PORT": str(port)}

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import socket
 from typing import Annotated, Final, Literal, NamedTuple
 
 from pydantic import BaseModel, Field
@@ -24,10 +25,20 @@ RETRY_HEADER: Final = f"{HEADER_PREFIX}retry"
 LOAD_PATH: Final = "/internal/load"
 SOCKET_PATH: Final = "/internal/generate"
 """One message of the WebSocket, answered as events, so that it fails over like any stream."""
+ENGINE_PATH: Final = "/internal/engine"
+"""The liveness probe of a sidecar's engine."""
+WORKER_QUERY: Final = b"?"
+"""Asks a worker's relay for its memory and its work. No RPC command begins so."""
 HELD_PATH: Final = "/held"
 ENVELOPE_VERSION: Final = 1
 MAX_ENVELOPE_BYTES: Final = 16 * 2**20
 OTHER_REVISION: Final = 409
+# A connection whose other end has gone silent breaks after ten seconds.
+_PATIENCE = {"TCP_KEEPIDLE": 3, "TCP_KEEPINTVL": 2, "TCP_KEEPCNT": 3, "TCP_USER_TIMEOUT": 10_000}
+DEAD_PEER_OPTIONS: Final = [
+    (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
+    *((socket.IPPROTO_TCP, getattr(socket, name), value) for name, value in _PATIENCE.items() if hasattr(socket, name)),
+]
 
 MarkKind = Literal["open", "frame", "ping", "end"]
 Count = Annotated[int, Field(ge=0, le=2**53)]
@@ -56,6 +67,10 @@ class Load(BaseModel):
     prefixes: list[str] = []
     """Those that came after the number asked for."""
     prefixes_seen: Count = 0
+    shards: list[tuple[str, Count, Count]] = Field(default_factory=list, max_length=16)
+    """Each worker's address, with its first and last layer."""
+    trouble: str | None = None
+    """Why no upstream can serve."""
 
 
 class Held(BaseModel):

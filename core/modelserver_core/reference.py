@@ -85,16 +85,28 @@ class ImageReference:
         return f"oci://{self.registry}/{self.repository}{'@' if ':' in self.version else ':'}{self.version}"
 
 
-Reference = HubReference | UrlReference | S3Reference | ClaimReference | ImageReference | PathReference
+@dataclass(frozen=True)
+class ProviderReference:
+    """A model that a provider runs. It has no files."""
+
+    path: str = ""
+
+
+Reference = (
+    ProviderReference | HubReference | UrlReference | S3Reference | ClaimReference | ImageReference | PathReference
+)
+
+
+REFERENCE_FORMS = (
+    "must be hf://org/repo[@revision][/file.gguf], org/repo[:quantization], "
+    "the http(s) address of a GGUF file, s3://bucket/path, pvc://claim/path, oci://image, "
+    "or a path that starts with /, ./, ../ or ~/"
+)
 
 
 def parse_reference(text: str) -> Reference:
     if not re.fullmatch(REFERENCE_PATTERN, text, re.ASCII):
-        raise ValueError(
-            "must be hf://org/repo[@revision][/file.gguf], org/repo[:quantization], "
-            "the http(s) address of a GGUF file, s3://bucket/path, pvc://claim/path, oci://image, "
-            "or a path that starts with /, ./, ../ or ~/"
-        )
+        raise ValueError(REFERENCE_FORMS)
     text = text.strip(" \t\r\n")
     if match := re.fullmatch(_HF, text, re.ASCII):
         return HubReference(

@@ -24,6 +24,7 @@ class Architecture(_Stored):
     usual_context: Dimension = 0
     """What an embedding model's makers cut its input to."""
     vocabulary_size: Dimension = 0
+    layers: Dimension = 0
     width: Dimension = 0
     heads: Dimension = 0
     has_window: bool = False
@@ -44,6 +45,8 @@ class Resolution(_Stored):
     """Known for safetensors only, like the next."""
     largest_tensor: Amount = 0
     converts: bool = False
+    parts: int = Field(default=1, ge=1, le=999)
+    """Files of a split GGUF model."""
     node_cores: int = Field(ge=1, le=2**16)
     node_has_bfloat16: bool = False
 

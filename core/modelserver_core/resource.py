@@ -1,12 +1,16 @@
 """The ModelServer resource. Field docstrings become the text of `kubectl explain`."""
 
+import re
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field
+from pydantic import Field
 
+from modelserver_core.backends import Remote, Sharding, Sidecar
 from modelserver_core.reference import (
+    REFERENCE_FORMS,
     REFERENCE_PATTERN,
     HubReference,
+    ProviderReference,
     Reference,
     UrlReference,
     parse_reference,
@@ -14,15 +18,11 @@ from modelserver_core.reference import (
 from modelserver_core.schema import Rule, Schema
 from modelserver_core.workload import Autoscaling, ObjectName, Pod, Resources, Rollout, SecretRef, Service, Storage
 
-Backend = Literal["llama-cpp", "transformers"]
+Runtime = Literal["llama-cpp", "transformers"]
+Backend = Literal[Runtime, "sidecar", "remote"]
 Task = Literal["generate", "embed", "rerank"]
 Pooling = Literal["mean", "cls", "last"]
 TokenCount = Annotated[int, Field(ge=1, le=2**24)]
-
-
-def _checked_reference(text: str) -> str:
-    parse_reference(text)
-    return text
 
 
 class Download(Schema):
@@ -96,6 +96,34 @@ class Auth(Schema):
 class Spec(Schema):
     rules = (
         Rule(
+            f"model {REFERENCE_FORMS}",
+            f"has(self.remote) || self.model.matches(r'{REFERENCE_PATTERN}')",
+            lambda spec: bool(spec.remote or (re.fullmatch(REFERENCE_PATTERN, spec.model, re.ASCII) and spec.reference)),
+        ),
+        *(
+            Rule(
+                f"backend: {name} and spec.{name} go together",
+                f"has(self.{name}) == (has(self.backend) && self.backend == '{name}')",
+                lambda spec, name=name: (getattr(spec, name) is not None) == (spec.backend == name),  # type: ignore[misc]
+            )
+            for name in ("remote", "sidecar")
+        ),
+        Rule(
+            "sharding needs the llama-cpp backend",
+            "!has(self.sharding) || !has(self.backend) || self.backend in ['auto', 'llama-cpp']",
+            lambda spec: spec.sharding is None or spec.backend in ("auto", "llama-cpp"),
+        ),
+        Rule(
+            "the remote backend has no weights: remove quantization and storage",
+            "!has(self.remote) || !has(self.quantization) && !has(self.storage)",
+            lambda spec: not (spec.remote and (spec.quantization or spec.storage)),
+        ),
+        Rule(
+            "chatTemplate is the other server's business on the remote and sidecar backends",
+            "!has(self.chatTemplate) || !has(self.remote) && !has(self.sidecar)",
+            lambda spec: not (spec.chat_template and (spec.remote or spec.sidecar)),
+        ),
+        Rule(
             "quantization needs the llama-cpp backend: remove it, or remove backend",
             "!has(self.quantization) || !has(self.backend) || self.backend != 'transformers'",
             lambda spec: spec.quantization is None or spec.backend != "transformers",
@@ -107,15 +135,14 @@ class Spec(Schema):
         ),
     )
 
-    model: Annotated[str, AfterValidator(_checked_reference)] = Field(
-        max_length=4096, json_schema_extra={"pattern": REFERENCE_PATTERN}
-    )
+    model: str = Field(min_length=1, max_length=4096)
     """Where the weights are: `hf://org/repo[@revision][/file.gguf]`, `org/repo[:Q4_K_M]`, a huggingface.co
-    address, the http(s) address of a GGUF file, `s3://bucket/path`, `pvc://claim/path`, `oci://image`, or a path."""
+    address, the http(s) address of a GGUF file, `s3://bucket/path`, `pvc://claim/path`, `oci://image`, or a path.
+    For the remote backend, the provider's name for the model."""
     download: Download = Download()
     """How the weights are fetched."""
     backend: Literal["auto", Backend] = "auto"
-    """The engine. Default: auto, which is llama-cpp for GGUF or with `quantization`, else transformers."""
+    """The engine. Default: auto, which is llama-cpp for GGUF, `quantization` or `sharding`, else transformers."""
     quantization: str | None = Field(default=None, pattern=r"^[A-Za-z0-9_]{1,32}$")
     """Pick this GGUF from the repository, or convert safetensors to it, such as `q8_0` or `Q4_K_M`."""
     task: Literal["auto", Task] = "auto"
@@ -144,6 +171,12 @@ class Spec(Schema):
     """Let the load set the number of pods, in place of `replicas`."""
     rollout: Rollout = Rollout()
     """How pods are replaced when the spec changes."""
+    sharding: Sharding | None = None
+    """Spread each replica's layers over worker pods."""
+    sidecar: Sidecar | None = None
+    """For the sidecar backend: the engine that runs in the pod."""
+    remote: Remote | None = None
+    """For the remote backend: the providers that run the model."""
     resources: Resources = Resources()
     """Requests and limits, as on a container. What is left out is computed from the model."""
     storage: Storage | None = None
@@ -161,7 +194,13 @@ class Spec(Schema):
 
     @property
     def reference(self) -> Reference:
-        return parse_reference(self.model)
+        return ProviderReference() if self.remote else parse_reference(self.model)
+
+    @property
+    def for_weights(self) -> "Spec":
+        """As the choice of files sees it."""
+        backend = "llama-cpp" if self.sharding else "auto" if self.sidecar else self.backend
+        return self.model_copy(update={"backend": backend})
 
     @property
     def wanted_quantization(self) -> str | None:
@@ -175,7 +214,7 @@ class Spec(Schema):
         if self.backend != "auto":
             return self.backend
         is_gguf = isinstance(self.reference, UrlReference) or self.reference.path.lower().endswith(".gguf")
-        return "llama-cpp" if is_gguf or self.wanted_quantization else None
+        return "llama-cpp" if is_gguf or self.sharding or self.wanted_quantization else None
 
 
 class Metadata(Schema):

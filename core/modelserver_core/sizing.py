@@ -3,9 +3,11 @@
 The engine does this with what it measures, and the operator beforehand with what the headers say.
 """
 
+import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from modelserver_core.resource import Backend, Spec
+from modelserver_core.resource import Spec
 from modelserver_core.status import Failure
 
 MIB = 2**20
@@ -21,10 +23,16 @@ _MAX_SEQUENCES = 256
 MAX_PASSAGES = 32
 PASSAGE_TOKENS = 512
 # Both Python processes, with their libraries and the vocabulary.
-PROCESS_BYTES: dict[Backend, int] = {"llama-cpp": 160 * MIB, "transformers": 600 * MIB}
+PROCESS_BYTES: dict[str, int] = {"llama-cpp": 160 * MIB, "transformers": 600 * MIB}
 USABLE_SHARE = 0.95
 # torch's attention makes a copy of at most one layer's cells.
 GATHER_FACTOR = 1.15
+
+
+class Worker(NamedTuple):
+    address: str
+    memory: int
+    memory_is_limit: bool
 
 
 @dataclass(frozen=True)
@@ -33,6 +41,7 @@ class Allowance:
     memory: int
     memory_is_limit: bool
     """True for a limit that is ours alone; false for what happens to be free on a shared machine."""
+    workers: tuple[Worker, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -86,6 +95,21 @@ def mask_bytes(spec: Spec, heads: int, has_window: bool, gpu: bool) -> int:
     """For each cached token, llama.cpp's step holds a mask or two and, without flash attention, all heads' scores."""
     pair = 4 + 4 * heads if spec.engine.flash_attention is False else 2
     return batch_tokens(spec, gpu) * (pair + 4 * has_window)
+
+
+def worker_share(layers: int, workers: int) -> float:
+    """The largest share of the layers that one worker gets. llama.cpp counts the output as one more layer."""
+    return min(1, math.ceil((layers + 1) / workers) / layers) if layers else 1 / workers
+
+
+def table_bytes(weights: int, vocabulary_size: int, width: int) -> int:
+    """The embeddings or the output layer, at half precision. In a quantized model that covers a copy in transit."""
+    return min(2 * vocabulary_size * width, weights // 2)
+
+
+def worker_bytes(weights: int, share: float, vocabulary_size: int, width: int) -> int:
+    """What a worker needs before its cache and a step's buffers. Any of them may get the output layer."""
+    return math.ceil(weights * share) + table_bytes(weights, vocabulary_size, width) + PROCESS_BYTES["llama-cpp"]
 
 
 def float32_memory(half_bytes: int) -> int:

@@ -83,6 +83,17 @@ class DownloadStatus(Transfer):
     """All three, in words."""
 
 
+class Shard(_Output):
+    head: str
+    """The pod that takes the requests."""
+    worker: str
+    """The pod that holds these layers."""
+    node: str
+    """The worker's node."""
+    layers: str
+    """The first and the last, counted from 0."""
+
+
 class AutoscalingStatus(_Output):
     replicas: int
     """The number of pods that the load asks for."""
@@ -139,3 +150,5 @@ class Status(_Output):
     """The progress of the download, while there is one."""
     autoscaling: AutoscalingStatus | None = None
     """What `spec.autoscaling` has decided."""
+    shards: list[Shard] | None = None
+    """Where a sharded model's layers are."""

@@ -82,6 +82,8 @@ class Rollout(Schema):
     """How long a pod that is told to stop has to finish its answers. Default: 110."""
     deadline_seconds: int = Field(default=3600, ge=1, le=604800)
     """How long a new pod may take to become ready, download included, before a rollback. Default: 3600."""
+    disruption_budget: bool = True
+    """With several replicas, make a PodDisruptionBudget. Turn it off to bring your own. Default: true."""
 
 
 class Service(Schema):

@@ -78,7 +78,9 @@ class Admission:
         if refusal := origin_refusal(headers, model.facts.origins, loopback_only=False):
             raise refusal
         is_ours = caller is not None and KEY_HEADER not in headers
-        keys = offered_keys(headers) if model.facts.is_protected and not is_ours else []
+        keys = [] if is_ours else offered_keys(headers)
+        if not model.facts.is_protected:  # Pods that are still rolling may need a key all the same.
+            keys = [key for key in keys if key != headers.get(KEY_HEADER)]
         if model.facts.is_protected and not keys:
             raise (
                 missing_key(f"`Authorization: Bearer KEY` for this model, with the gateway's in `{KEY_HEADER}`")

@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import math
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
@@ -10,6 +12,8 @@ from typing import Any
 from modelserver_core import peers
 from modelserver_core.access import as_browsers_send
 from modelserver_gateway.routing import Replica
+
+_STRAGGLER_SECONDS = 30
 
 
 @dataclass(frozen=True)
@@ -25,23 +29,27 @@ class Facts:
     """Whether it has no replicas, and no request would bring one."""
     target: int | None
     wake_port: int | None
+    is_asleep: bool
+    """Whether its Service leads to the gateway, as far as the operator has said."""
     context_length: int | None
 
     @classmethod
     def of(cls, resource: Mapping[str, Any]) -> "Facts":
         """Reads only what it needs, so that a newer resource is no obstacle."""
         metadata, spec, status = resource["metadata"], resource["spec"], resource.get("status") or {}
+        offered = [name for item in spec.get("remote", {}).get("upstreams", ()) for name in item.get("models", ())]
         return cls(
             metadata["namespace"],
             metadata["name"],
             peers.token(metadata["uid"]),
             int(datetime.fromisoformat(metadata["creationTimestamp"]).timestamp()),
-            [*filter(None, [spec.get("servedName")]), *spec.get("aliases", ())],
+            [*filter(None, [spec.get("servedName")]), *spec.get("aliases", ()), *offered],
             as_browsers_send(spec.get("corsOrigins", ())),
             "auth" in spec,
             spec.get("replicas") == 0 and "autoscaling" not in spec,
             spec.get("autoscaling", {}).get("targetConcurrency"),
             status.get("autoscaling", {}).get("wakePort"),
+            not (status.get("readyReplicas") and status.get("autoscaling", {}).get("replicas")),
             status.get("sizing", {}).get("contextLength"),
         )
 
@@ -55,7 +63,18 @@ class Model:
         self.facts = facts
         self.replicas: dict[str, Replica] = {}
         self.is_deleted = False
+        self._woke_at = -math.inf
         self._changed = asyncio.Event()
+
+    @property
+    def needs_its_port(self) -> bool:
+        """That port knows no keys or network policies, so it serves only while the Service may lead there."""
+        return self.facts.is_asleep or not self.replicas or time.monotonic() < self._woke_at + _STRAGGLER_SECONDS
+
+    def update(self, facts: Facts) -> None:
+        self._woke_at = time.monotonic() if self.facts.is_asleep else self._woke_at
+        self.facts = facts
+        self.notify()
 
     def set_replicas(self, urls: Mapping[str, str]) -> None:
         """By the pods' ids, since a new pod may get an old one's address."""
@@ -86,8 +105,8 @@ class Catalog:
             model = self.models[facts.id] = Model(facts)
         elif model.facts == facts:
             return model
-        model.facts, self._names = facts, None
-        model.notify()
+        model.update(facts)
+        self._names = None
         self.on_change()
         return model
 

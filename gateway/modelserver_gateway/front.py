@@ -4,7 +4,9 @@ import asyncio
 import contextlib
 import logging
 import re
-from collections.abc import AsyncIterator, Iterator
+from collections import Counter
+from collections.abc import AsyncIterator
+from urllib.parse import quote
 
 from aiohttp import web
 
@@ -16,6 +18,7 @@ from modelserver_gateway.admission import GENERATING, Admission, Fields
 from modelserver_gateway.catalog import Catalog, Model
 from modelserver_gateway.holding import Holding
 from modelserver_gateway.keys import Caller
+from modelserver_gateway.memory import Account
 from modelserver_gateway.relay import Call, Head, Relay
 from modelserver_gateway.settings import Settings
 from modelserver_gateway.upstream import Upstream
@@ -26,8 +29,6 @@ POSTED = (
     *("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/embeddings", "/v1/rerank"),
     *("/v1/messages", "/v1/messages/count_tokens", "/v1/tokenize", "/v1/detokenize", "/v1/probe_context_slices"),
 )
-# A body is kept until its answer is whole, in case it must be sent again.
-MAX_KEPT_BYTES = 192 * 2**20
 _STALL_SECONDS = 60
 _SOCKET = "/ws/generate"
 _PROBES = ("/livez", "/readyz", "/health")
@@ -46,7 +47,7 @@ class Front:
         self.stopping = asyncio.Event()
         self._hold_seconds = settings.hold_seconds
         self._loopback_only = loopback_only
-        self._kept_bytes = 0
+        self._ledger: Counter[str] = Counter()
         self.answers: set[asyncio.Timeout] = set()
         """Each ends one answer, with an error, when it is made to expire."""
 
@@ -67,19 +68,13 @@ class Front:
         if refusal := origin_refusal(request.headers, allowed, self._loopback_only):
             raise refusal
 
-    @contextlib.contextmanager
-    def keeping(self, size: int) -> Iterator[None]:
-        if self._kept_bytes + size > MAX_KEPT_BYTES:
-            raise Refusal("The gateway is holding too many large requests. Try again shortly.", "overloaded", 503)
-        self._kept_bytes += size
-        try:
-            yield
-        finally:
-            self._kept_bytes -= size
+    def account(self) -> Account:
+        return Account(self._ledger)
 
     @contextlib.asynccontextmanager
-    async def relay(self, call: Call) -> AsyncIterator[AsyncIterator[Head | bytes]]:
-        parts = Relay(call, self.upstream, self.holding, self._hold_seconds).parts()
+    async def relay(self, call: Call, account: Account) -> AsyncIterator[AsyncIterator[Head | bytes]]:
+        account.assign(call.model.facts.id)
+        parts = Relay(call, account, self.upstream, self.holding, self._hold_seconds).parts()
         try:
             async with asyncio.timeout(None) as cut, contextlib.aclosing(parts):
                 self.answers.add(cut)
@@ -99,6 +94,7 @@ class _Visit:
         self._front = front
         self._request = request
         self._woken = woken
+        self._account = front.account()
         self._caller: Caller | None = None
 
     async def route(self) -> web.StreamResponse:
@@ -122,11 +118,12 @@ class _Visit:
         if (method, path) == ("GET", _SOCKET):
             return await websocket.converse(front, request, model, is_woken=self._woken is not None)
         if method == "GET" and (path == "/v1/models" or path.startswith("/v1/models/")):
-            return await self._describe(model)
+            with self._account:
+                return await self._describe(model)
         if method != "POST" or path not in POSTED:
             raise errors.unknown_route(method, path, 405 if path in POSTED else 404)
-        with contextlib.ExitStack() as kept:
-            body = await self._body(kept)
+        with self._account:
+            body = await self._body()
             fields = Fields.of(body)
             model = model or front.admission.model(fields.model, self._caller)
             call = front.admission.call(model, self._caller, request.headers, method, path, body)
@@ -136,7 +133,7 @@ class _Visit:
     async def _describe(self, model: Model | None) -> web.StreamResponse:
         front, name = self._front, self.path.removeprefix("/v1/models").removeprefix("/")
         if model and (model.replicas or model.facts.is_protected):
-            path = "/v1/models/any" if name else "/v1/models"
+            path = f"/v1/models/{quote(name, safe='')}" if name.strip(".") else "/v1/models"
             return await self._answer(
                 front.admission.call(model, self._caller, self._request.headers, "GET", path, b"")
             )
@@ -146,7 +143,7 @@ class _Visit:
         allowed = {name: item for name, item in models.items() if front.admission.may_call(self._caller, item)}
         return replies.json_reply(replies.model_list(allowed))
 
-    async def _body(self, kept: contextlib.ExitStack) -> bytes:
+    async def _body(self) -> bytes:
         request, parts, size = self._request, [], 0
         if (request.content_length or 0) > MAX_BODY_BYTES:
             raise errors.too_large()
@@ -157,7 +154,7 @@ class _Visit:
                 async for part in request.content.iter_any():
                     if (size := size + len(part)) > MAX_BODY_BYTES:
                         raise errors.too_large()
-                    kept.enter_context(self._front.keeping(len(part)))
+                    self._account.resize(size)
                     parts.append(part)
         except TimeoutError:
             raise Refusal(f"The request did not arrive within {_STALL_SECONDS} s.", "request_timeout", 408) from None
@@ -167,7 +164,7 @@ class _Visit:
         stream = web.StreamResponse()
         try:
             try:
-                async with self._front.relay(call) as parts:
+                async with self._front.relay(call, self._account) as parts:
                     async for part in parts:
                         if isinstance(part, bytes):
                             async with asyncio.timeout(_STALL_SECONDS):

@@ -9,9 +9,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from modelserver_core import peers
-from modelserver_core.errors import Refusal, missing_key
+from modelserver_core.errors import Limited, Refusal, missing_key
 from modelserver_gateway.catalog import Model
-from modelserver_gateway.keys import Bucket, Limited, digest
+from modelserver_gateway.keys import Bucket, digest
 
 # Only a pod can judge a model's own key. So one that is new here gets the benefit of the doubt, this often an hour.
 DOUBTFUL_WAKINGS = 6

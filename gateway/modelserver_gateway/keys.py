@@ -12,7 +12,7 @@ from pathlib import Path
 import yaml
 from pydantic import Field, ValidationError
 
-from modelserver_core.errors import Refusal
+from modelserver_core.errors import Limited
 from modelserver_core.manifest import describe
 from modelserver_core.schema import Schema
 
@@ -48,12 +48,6 @@ class Bucket:
 
     def seconds_until(self, amount: int) -> float:
         return max(0, (amount - self.left) / self._rate)
-
-
-class Limited(Refusal):
-    def __init__(self, message: str, code: str, status: int, seconds: float) -> None:
-        super().__init__(message, code, status)
-        self.retry_after = max(1, math.ceil(seconds))
 
 
 class Caller:

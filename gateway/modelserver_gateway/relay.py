@@ -15,6 +15,7 @@ from modelserver_core.errors import Refusal
 from modelserver_gateway import prefixes
 from modelserver_gateway.catalog import Model
 from modelserver_gateway.holding import Holding
+from modelserver_gateway.memory import Account
 from modelserver_gateway.routing import Replica, choose
 from modelserver_gateway.trail import Trail
 from modelserver_gateway.upstream import BROKEN, Upstream
@@ -55,8 +56,9 @@ class _Declined(Exception):
 
 
 class Relay:
-    def __init__(self, call: Call, upstream: Upstream, holding: Holding, hold_seconds: float) -> None:
+    def __init__(self, call: Call, account: Account, upstream: Upstream, holding: Holding, hold_seconds: float) -> None:
         self._call = call
+        self._account = account
         self._upstream = upstream
         self._holding = holding
         self._hold_seconds = hold_seconds
@@ -138,6 +140,7 @@ class Relay:
                 if trail:
                     before, data = trail.tokens, trail.feed(data)
                     call.on_tokens(trail.tokens - before)
+                    self._make_room(trail)
                 if data:
                     yield data
                 if trail and trail.is_over:
@@ -145,8 +148,19 @@ class Relay:
             if trail:
                 raise aiohttp.ClientPayloadError("The replica gave the answer up.")
 
+    def _make_room(self, trail: Trail) -> None:
+        """An answer that cannot be resumed is better than none."""
+        try:
+            self._account.resize(len(self._call.body) + trail.size)
+        except Refusal:
+            trail.forget()
+            self._account.resize(len(self._call.body) + trail.size)
+
     async def _whole(self, replica: Replica, reply: aiohttp.ClientResponse) -> Head:
-        body = await reply.read()
+        body = bytearray()
+        async for data in reply.content.iter_any():
+            body += data
+            self._account.resize(len(self._call.body) + len(body))
         if peers.RETRY_HEADER in reply.headers:
             if reply.status != 503:
                 raise aiohttp.ClientPayloadError("The replica gave the answer up.")
@@ -157,12 +171,13 @@ class Relay:
             if self._has_begun or self._candidates():
                 raise _Declined
         if self._has_begun:
-            if reply.status != peers.OTHER_REVISION:
+            # To a pod of an earlier release, an envelope is only bad JSON.
+            if reply.status not in (peers.OTHER_REVISION, 400):
                 raise _lost(f"The replica was lost, and the next refused to go on, with status {reply.status}.")
             self._mismatched.add(replica)
             raise _Declined
         self._call.on_tokens(int(reply.headers.get(peers.TOKENS_HEADER, 0)))
-        return Head(reply.status, reply.headers, body)
+        return Head(reply.status, reply.headers, bytes(body))
 
 
 async def _next_data(reply: aiohttp.ClientResponse) -> bytes:

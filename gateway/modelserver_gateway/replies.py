@@ -10,7 +10,6 @@ from aiohttp import web
 from modelserver_core import errors
 from modelserver_core.errors import Refusal
 from modelserver_gateway.catalog import Model
-from modelserver_gateway.keys import Limited
 
 
 def json_reply(value: object, status: int = 200, headers: Mapping[str, str] | None = None) -> web.Response:
@@ -22,7 +21,6 @@ def json_reply(value: object, status: int = 200, headers: Mapping[str, str] | No
 def refusal_reply(refusal: Refusal, path: str, request_headers: Mapping[str, str]) -> web.Response:
     request_id = "req_" + secrets.token_hex(12)
     headers = errors.error_headers(refusal) | {"x-request-id": request_id, "request-id": request_id}
-    headers |= {"retry-after": str(refusal.retry_after)} if isinstance(refusal, Limited) else {}
     return json_reply(errors.error_body(refusal, path, request_headers, request_id), refusal.status, headers)
 
 

@@ -58,10 +58,11 @@ class Server:
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
         port = request.get_extra_info("sockname", ("", 0))[1]
-        if port != self._port and port not in self._woken:
-            return replies.refusal_reply(
-                Refusal("This model is gone.", "model_not_found", 404), request.path, request.headers
-            )
+        if port != self._port and not (port in self._woken and self._woken[port].needs_its_port):
+            refusal = Refusal("This port serves a model only while it wakes: call its Service.", "model_not_ready", 503)
+            reply = replies.refusal_reply(refusal, request.path, request.headers)
+            reply.force_close()
+            return reply
         self._handling += 1
         try:
             return await self._front.handle(request, self._woken.get(port))

@@ -18,6 +18,13 @@ class Trail:
         self._buffer = bytearray()
         self._mark: peers.Mark | None = None
 
+    @property
+    def size(self) -> int:
+        return len(self._items) + len(self._buffer)
+
+    def forget(self) -> None:
+        self.is_whole, self._items = False, bytearray()
+
     def envelope(self) -> bytes:
         """Also drops the part that was on its way, which the next pod will send again."""
         self._buffer, self._mark = bytearray(), None
@@ -50,6 +57,6 @@ class Trail:
             self.frames += 1
             self.events += part.count(b"\n\n")
             if len(self._items) + len(mark.trail) + _ROOM_FOR_THE_REST > peers.MAX_ENVELOPE_BYTES:
-                self.is_whole, self._items = False, bytearray()
+                self.forget()
             if mark.trail and self.is_whole:
                 self._items += mark.trail + b","

@@ -20,16 +20,13 @@ _MAX_REPORT_BYTES = 2 * 2**20
 _POLL_SECONDS = 1
 _PROBE_SECONDS = 0.25
 _FOLLOW_SECONDS = 300
-# An unstreamed reply has no heartbeat, so only the kernel can tell a long answer from a node that has gone silent.
-_KEEP_ALIVE = {"TCP_KEEPIDLE": 3, "TCP_KEEPINTVL": 2, "TCP_KEEPCNT": 3, "TCP_USER_TIMEOUT": 10_000}
 
 
 def _watched_socket(address: aiohttp.AddrInfoType) -> socket.socket:
+    """An unstreamed reply has no heartbeat, so only the kernel can tell a long answer from a silent node."""
     connection = socket.socket(*address[:3])
-    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    for name, value in _KEEP_ALIVE.items():
-        if hasattr(socket, name):
-            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+    for option in peers.DEAD_PEER_OPTIONS:
+        connection.setsockopt(*option)
     return connection
 
 

@@ -9,25 +9,28 @@ from aiohttp import WSCloseCode, WSMsgType, web
 
 from modelserver_core import peers
 from modelserver_core.access import KEY_SUBPROTOCOL
-from modelserver_core.errors import MAX_BODY_BYTES, Refusal
+from modelserver_core.errors import Refusal
 from modelserver_gateway.admission import Fields
 from modelserver_gateway.catalog import Model
+from modelserver_gateway.memory import Account
 from modelserver_gateway.relay import Head
 
 if TYPE_CHECKING:
     from modelserver_gateway.front import Front
 
+# Far less than a body may be, since a socket holds a few before any is looked at.
+MAX_MESSAGE_BYTES = 2 * 2**20
 _STALL_SECONDS = 60
 
 
 async def converse(front: "Front", request: web.BaseRequest, model: Model | None, is_woken: bool) -> web.StreamResponse:
-    socket = web.WebSocketResponse(protocols=[KEY_SUBPROTOCOL], max_msg_size=MAX_BODY_BYTES, compress=False)
+    socket = web.WebSocketResponse(protocols=[KEY_SUBPROTOCOL], max_msg_size=MAX_MESSAGE_BYTES, compress=False)
     if not socket.can_prepare(request):
         raise Refusal("This route is a WebSocket.", "unknown_route", 426)
     await socket.prepare(request)
     inbox: asyncio.Queue[bytes] = asyncio.Queue(maxsize=2)
 
-    async def answer(message: bytes) -> None:
+    async def answer(message: bytes, account: Account) -> None:
         fields = Fields.of(message)
         # Asked anew each time, since a key may be withdrawn while the socket is open.
         caller = None if is_woken else front.admission.caller(request.headers)
@@ -35,7 +38,7 @@ async def converse(front: "Front", request: web.BaseRequest, model: Model | None
         chosen = model if model and is_woken else front.admission.model(name, caller)
         call = front.admission.call(chosen, caller, request.headers, "POST", peers.SOCKET_PATH, message)
         call.blocks = fields.blocks()
-        async with front.relay(call) as parts:
+        async with front.relay(call, account) as parts:
             async for part in parts:
                 if isinstance(part, Head) and part.body is not None:
                     raise Refusal(_message_of(part))
@@ -48,8 +51,9 @@ async def converse(front: "Front", request: web.BaseRequest, model: Model | None
         while True:
             message = await inbox.get()
             try:
-                with front.keeping(len(message)):
-                    await answer(message)
+                with front.account() as account:
+                    account.resize(len(message))
+                    await answer(message, account)
             except Refusal as refusal:
                 await socket.send_json({"error": str(refusal)})
             inbox.task_done()

@@ -22,6 +22,7 @@ COLLECTIONS = {
     "PodDisruptionBudget": ("policy", "v1", "poddisruptionbudgets"),
     "EndpointSlice": ("discovery.k8s.io", "v1", "endpointslices"),
     "HorizontalPodAutoscaler": ("autoscaling", "v2", "horizontalpodautoscalers"),
+    "NetworkPolicy": ("networking.k8s.io", "v1", "networkpolicies"),
     "Lease": ("coordination.k8s.io", "v1", "leases"),
     "PersistentVolumeClaim": ("", "v1", "persistentvolumeclaims"),
     "Event": ("", "v1", "events"),

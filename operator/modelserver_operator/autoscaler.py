@@ -1,13 +1,12 @@
 """Asks pods for their load and gateways for the requests that they hold, and says when a model should scale."""
 
 import asyncio
-import contextlib
 import itertools
 import logging
 import time
 import zlib
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import aiohttp
 from pydantic import ValidationError
@@ -17,13 +16,13 @@ from modelserver_core.workload import Autoscaling
 from modelserver_operator import diagnosis
 from modelserver_operator.api import TROUBLES, Api
 from modelserver_operator.demand import Demand, Reading
+from modelserver_operator.loads import load_of
 from modelserver_operator.mirror import Mirror
 from modelserver_operator.observed import Key, Object, Observed, Scaling
 from modelserver_operator.settings import Settings
 
 log = logging.getLogger(__name__)
 
-_POLL = aiohttp.ClientTimeout(total=3)
 _FOLLOW = aiohttp.ClientTimeout(sock_connect=3, sock_read=10)
 _BLIND_SECONDS = 15
 _GATEWAY_SECONDS = 2
@@ -49,6 +48,7 @@ class Autoscaler:
         self._session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
         self._models: dict[Key, _Model] = {}
         self._gateways: dict[str, asyncio.Task[None]] = {}
+        self._ready_gateways: list[str] = []
         self._held: dict[str, dict[str, bool]] = {}
         self._ports = {
             Key(item["metadata"]["namespace"], item["metadata"]["name"]): port
@@ -69,7 +69,7 @@ class Autoscaler:
         demand.replicas = min(max(demand.replicas, least), rules.max_replicas)
         port = None if least else self._port(key)
         loads = {name: load.requests for name, load in model.loads.items()}
-        return Scaling(demand.replicas, loads, model.is_blind, port, sorted(self._gateways))
+        return Scaling(demand.replicas, loads, model.is_blind, port, self._ready_gateways)
 
     def forget(self, key: Key) -> None:
         self._models.pop(key, None)
@@ -79,7 +79,7 @@ class Autoscaler:
         for tick in itertools.count():
             for key, model in self._models.items():
                 if not model.pods:
-                    self._decide(key, model, Reading(is_unsure=True))
+                    self._decide(key, model, Reading(is_starting=True))
                 elif model.polling is None or model.polling.done():
                     model.polling = asyncio.create_task(self._poll(key, model))
             await asyncio.sleep(1)
@@ -97,12 +97,15 @@ class Autoscaler:
         except TROUBLES as error:
             log.warning("The gateways cannot be listed: %r", error)
             return
-        found = {item["addresses"][0] for item in endpoints if item["conditions"].get("ready")}
-        if found != self._gateways.keys():
-            for address in self._gateways.keys() - found:
-                self._gateways.pop(address).cancel()
-            for address in found - self._gateways.keys():
-                self._gateways[address] = asyncio.create_task(self._listen(address))
+        # One that is draining may still be holding requests.
+        found = {item["addresses"][0] for item in endpoints if item["conditions"].get("serving")}
+        for address in self._gateways.keys() - found:
+            self._gateways.pop(address).cancel()
+        for address in found - self._gateways.keys():
+            self._gateways[address] = asyncio.create_task(self._listen(address))
+        ready = sorted({item["addresses"][0] for item in endpoints if item["conditions"].get("ready")})
+        if ready != self._ready_gateways:
+            self._ready_gateways = ready
             for key in self._ports:
                 self._on_change(key)
 
@@ -118,7 +121,7 @@ class Autoscaler:
 
     async def _poll(self, key: Key, model: _Model) -> None:
         pods, before, now = model.pods, model.loads, time.monotonic()
-        replies = await asyncio.gather(*(self._load(pod["status"]["podIP"], model.token) for pod in pods))
+        replies = await asyncio.gather(*(load_of(self._session, pod, model.token) for pod in pods))
         model.loads = {pod["metadata"]["name"]: load for pod, load in zip(pods, replies, strict=True) if load}
         model.heard_at = now if all(replies) else model.heard_at
         if model.is_blind != (is_blind := now > model.heard_at + _BLIND_SECONDS):
@@ -130,16 +133,8 @@ class Autoscaler:
         )
         slots = min((load.slots for load in loads), default=1)
         self._decide(
-            key, model, Reading(sum(load.requests for load in loads), slots, is_active, False, not all(replies))
+            key, model, Reading(sum(load.requests for load in loads), slots, is_active, is_blind=not all(replies))
         )
-
-    async def _load(self, address: str, token: str) -> peers.Load | None:
-        url, headers = peers.url(address, names.PORT) + peers.LOAD_PATH, {peers.TOKEN_HEADER: token}
-        with contextlib.suppress(aiohttp.ClientError, OSError, ValidationError):
-            async with self._session.get(url, headers=headers, timeout=_POLL, allow_redirects=False) as reply:
-                if reply.status == 200 and 0 < (reply.content_length or 0) <= 4096:
-                    return peers.Load.model_validate_json(await reply.read())
-        return None
 
     async def _listen(self, address: str) -> None:
         """A gateway writes a line at each change, so a waking waits for no poll."""
@@ -151,7 +146,7 @@ class Autoscaler:
                         self._held[address] = held = peers.Held.model_validate_json(line).models
                         for key in (Key(*name.split("/", 1)) for name in held):
                             if (model := self._models.get(key)) and not model.pods:
-                                self._decide(key, model, Reading(is_unsure=True))
+                                self._decide(key, model, Reading(is_starting=True))
             except (aiohttp.ClientError, OSError, ValidationError) as error:
                 log.warning("The gateway at %s does not answer: %r", address, error)
             finally:
@@ -160,7 +155,7 @@ class Autoscaler:
 
     def _decide(self, key: Key, model: _Model, reading: Reading) -> None:
         held = [models[name] for models in self._held.values() if (name := "/".join(key)) in models]
-        reading = Reading(reading.load, reading.slots, reading.is_active or any(held), bool(held), reading.is_unsure)
+        reading = replace(reading, is_active=reading.is_active or any(held), is_knocked=bool(held))
         before, now = model.demand.replicas, time.monotonic()
         model.heard_at = model.heard_at if model.pods else now
         if model.demand.update(reading, model.rules, bool(self._held) and key in self._ports, now) != before:

@@ -5,23 +5,29 @@ import contextlib
 import time
 from dataclasses import replace
 
-from modelserver_core import names
+import aiohttp
+
+from modelserver_core import names, peers
 from modelserver_core.status import Failure, Status
 from modelserver_operator import diagnosis, objects
 from modelserver_operator.api import Api, ApiError, path
+from modelserver_operator.groups import policy_name
+from modelserver_operator.loads import load_of
 from modelserver_operator.mirror import Mirror, address_of
-from modelserver_operator.observed import Key, Object, Observed, is_owned, resolver_label
+from modelserver_operator.observed import Key, Object, Observed, is_owned, resolver_label, worker_label
 from modelserver_operator.scaling import wake_slice_name
 from modelserver_operator.watches import WATCHED
 
 _LOG_SECONDS = 2
 _MOST_LOGS = 8
+_GROUP_KINDS = ("Service", "Deployment", "ReplicaSet", "Pod")
 
 
 class Cluster:
     def __init__(self, api: Api, mirror: Mirror) -> None:
         self._api = api
         self._mirror = mirror
+        self._session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
 
     def resource(self, key: Key) -> Object | None:
         """None if the ModelServer is gone or going: its objects follow it by their owner references."""
@@ -42,10 +48,14 @@ class Cluster:
             revisions=mirror.labelled("ControllerRevision", namespace, child),
             budget=mirror.get("PodDisruptionBudget", namespace, child),
             wake_slice=mirror.get("EndpointSlice", namespace, wake_slice_name(name)),
+            policy=mirror.get("NetworkPolicy", namespace, policy_name(name)),
+            group_objects=[
+                item for kind in _GROUP_KINDS for item in mirror.labelled(kind, namespace, worker_label(name))
+            ],
             now=time.time(),
         )
 
-    async def observe(self, resource: Object, claim_names: list[str]) -> Observed:
+    async def observe(self, resource: Object, claim_names: list[str], is_remote: bool) -> Observed:
         namespace = resource["metadata"]["namespace"]
         claims = {name: await self._api.get("PersistentVolumeClaim", namespace, name) for name in claim_names}
         observed = replace(self.recall(resource), claims=claims)
@@ -58,7 +68,13 @@ class Cluster:
         downloading = sorted(downloading, key=lambda pod: pod["metadata"]["creationTimestamp"])[:_MOST_LOGS]
         texts = await asyncio.gather(*map(self._fetch_log, downloading))
         logs = {pod["metadata"]["name"]: text for pod, text in zip(downloading, texts, strict=True)}
-        return replace(observed, warnings=warnings, fetch_logs=logs)
+        asked = [
+            pod for pod in observed.pods if observed.workers_of(pod) or (is_remote and not diagnosis.is_ready(pod))
+        ]
+        token = peers.token(resource["metadata"]["uid"])
+        replies = await asyncio.gather(*(load_of(self._session, pod, token) for pod in asked))
+        loads = {pod["metadata"]["name"]: load for pod, load in zip(asked, replies, strict=True) if load}
+        return replace(observed, warnings=warnings, fetch_logs=logs, loads=loads)
 
     async def has_external_autoscaler(self, key: Key) -> bool:
         """KEDA makes a HorizontalPodAutoscaler too."""
@@ -66,14 +82,15 @@ class Cluster:
         targets = [item["spec"]["scaleTargetRef"] async for item in items]
         return any((target["kind"], target["name"]) == (names.KIND, key.name) for target in targets)
 
-    async def apply(self, item: Object, resource: Object) -> None:
+    async def apply(self, item: Object) -> None:
         """Raises Failure in place of taking over an object that is not this ModelServer's."""
         address = address_of(item)
         # Only labelled objects are watched, and somebody else's has no label.
         live = self._mirror.get(*address) or await self._api.get(*address)
         if live is None and item["kind"] == "Pod":
             return
-        if live and item["kind"] != "Pod" and not is_owned(live, resource):
+        owners = item["metadata"].get("ownerReferences", ())
+        if live and not all(is_owned(live, {"metadata": owner}) for owner in owners):
             raise Failure("NameConflict", diagnosis.conflict(live).message)
         if live and (managers := objects.reclaimed(live)):
             metadata = {"managedFields": managers, "resourceVersion": live["metadata"]["resourceVersion"]}

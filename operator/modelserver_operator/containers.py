@@ -19,6 +19,9 @@ RESTRICTED_CONTAINER = {
     "capabilities": {"drop": ["ALL"]},
     "readOnlyRootFilesystem": True,
 }
+IMAGE_USER = 65532
+# Kubernetes takes about 50 s to give a node up, and by default leaves its pods there for 300 more.
+_LOST_NODE_SECONDS = 10
 _OURS_TO_PLACE = ("labels", "annotations", "image", "env", "envFrom", "volumeMounts", "volumes", "securityContext")
 
 
@@ -29,11 +32,11 @@ def with_defaults(pod: Pod, defaults: Pod) -> Pod:
         if isinstance(value, dict):
             merged[key] = merged.get(key, {}) | value
         else:
-            merged[key] = _joined(merged.get(key, []), value) if isinstance(value, list) else value
+            merged[key] = joined(merged.get(key, []), value) if isinstance(value, list) else value
     return Pod.model_validate(merged)
 
 
-def _joined(weaker: list[Object], stronger: list[Object]) -> list[Object]:
+def joined(weaker: list[Object], stronger: list[Object]) -> list[Object]:
     def identity(item: Object) -> Any:
         return item.get("mountPath") or item.get("name") or item
 
@@ -91,4 +94,21 @@ def download_environment(spec: Spec, pod: Pod, settings: Settings) -> Object:
     }
     variables = [{"name": name, "value": value.replace("$", "$$")} for name, value in chart.items() if value]
     secrets = [{"secretRef": {"name": secret.name}}] if (secret := spec.download.secret_ref) else []
-    return {"env": _joined(variables, pod.env), "envFrom": [*pod.env_from, *secrets]}
+    return {"env": joined(variables, pod.env), "envFrom": [*pod.env_from, *secrets]}
+
+
+def leaving_lost_nodes(pod: Pod) -> list[Object]:
+    """The pod's tolerations, with ours for the taints that those do not cover."""
+    tolerated = {item.get("key") for item in pod.tolerations if item.get("effect", "NoExecute") in ("", "NoExecute")}
+    return pod.tolerations + [
+        {"key": taint, "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": _LOST_NODE_SECONDS}
+        for taint in ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable")
+        if not tolerated & {taint, None, ""}
+    ]
+
+
+def apart(affinity: Object, labels: dict[str, str]) -> Object:
+    """On other nodes than pods with these labels, where possible, unless the user has rules of that kind."""
+    term = {"topologyKey": "kubernetes.io/hostname", "labelSelector": {"matchLabels": labels}}
+    preferred = {"preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 100, "podAffinityTerm": term}]}
+    return {"podAntiAffinity": preferred} | affinity

@@ -22,8 +22,10 @@ class Reading:
     """Whether a request has been served since the last reading, or is being held."""
     is_knocked: bool = False
     """Whether a request is held whose key only a pod can judge."""
-    is_unsure: bool = False
-    """Whether no pod is ready yet, or one has not told its load."""
+    is_starting: bool = False
+    """Whether no pod is ready."""
+    is_blind: bool = False
+    """Whether one has not told its load."""
 
 
 class Demand:
@@ -43,11 +45,11 @@ class Demand:
         standing = math.ceil(min(load for _, load in self._loads) / target) * (self._loads[0][0] <= now - _RISE_SECONDS)
         needed = max(standing, min(self.replicas, math.ceil(reading.load / target)), reading.is_active)
         self._needed[min(needed, rules.max_replicas)] = now
-        if reading.is_unsure and self.replicas:
+        if reading.is_starting and self.replicas:
             self._needed = dict.fromkeys(self._needed, now)
         self._needed = {count: at for count, at in self._needed.items() if at > now - rules.idle_seconds}
-        if reading.is_knocked or (reading.is_unsure and now < self._awake_until):
+        if reading.is_knocked or (reading.is_starting and now < self._awake_until):
             self._awake_until = now + _UNUSED_SECONDS
         least = max(rules.min_replicas, now < self._awake_until, bool(self.replicas) and not may_sleep)
-        self.replicas = min(rules.max_replicas, int(max(least, *self._needed, 0)))
+        self.replicas = min(rules.max_replicas, int(max(least, self.replicas * reading.is_blind, *self._needed, 0)))
         return self.replicas

@@ -12,7 +12,7 @@ from modelserver_operator.observed import Object, condition, seconds
 
 Stage = Literal["Pending", "Downloading", "Loading", "Ready"]
 
-_OURS = ("resolve", "open-cache", "fetch", "server")
+_OURS = ("resolve", "open-cache", "fetch", "engine", "server", "worker")
 _IMAGE_REASONS = ("ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName")
 _LACK_OF_ROOM = re.compile("Insufficient|Too many pods|anti-affinity|topology spread|free ports|exceeded quota")
 _SHORT_RUN_SECONDS = 600
@@ -23,11 +23,15 @@ def is_ready(pod: Object) -> bool:
     return condition(pod, "Ready").get("status") == "True"
 
 
+def is_unschedulable(pod: Object) -> bool:
+    return condition(pod, "PodScheduled").get("reason") == "Unschedulable"
+
+
 def stage(pod: Object) -> Stage:
     if is_ready(pod):
         return "Ready"
     fetch = _container(pod, "fetch")
-    if _has_succeeded(fetch):
+    if _has_succeeded(fetch) or (not fetch and _container(pod, "server")):
         return "Loading"
     return "Downloading" if "running" in fetch.get("state", {}) else "Pending"
 
@@ -52,7 +56,11 @@ def oom(pod: Object) -> float | None:
     """When a container last ended for lack of memory."""
     for container in _containers(pod):
         ended = _ending(container)
-        if container["name"] in _OURS and ended and _failure(container["name"], ended).reason == "OOMKilled":
+        if (
+            container["name"] in ("fetch", "server")
+            and ended
+            and _failure(container["name"], ended).reason == "OOMKilled"
+        ):
             return seconds(ended.get("finishedAt")) or 1
     return None
 
@@ -114,7 +122,8 @@ def problem(pod: Object) -> Problem | None:
     # The resolve Job's pod has no probe, and is ready whenever it runs.
     if stage(pod) == "Ready" and not _container(pod, "resolve"):
         return None
-    if (scheduled := condition(pod, "PodScheduled")).get("reason") == "Unschedulable":
+    if is_unschedulable(pod):
+        scheduled = condition(pod, "PodScheduled")
         return Problem.of("Unschedulable", f"No node has room for the pod: {scheduled.get('message', '')}")
     container = _current(pod)
     waiting = container.get("state", {}).get("waiting", {})
@@ -141,7 +150,10 @@ def _ending(container: Object) -> Object | None:
 
 def _failure(name: str, ended: Object) -> Problem:
     if ended.get("reason") == "OOMKilled" and ended.get("exitCode"):
-        return Problem.of("OOMKilled", f"The {name} container ran out of memory: raise spec.resources.limits.memory.")
+        field = {"engine": "spec.sidecar", "worker": "spec.sharding"}.get(name, "spec")
+        return Problem.of(
+            "OOMKilled", f"The {name} container ran out of memory: raise {field}.resources.limits.memory."
+        )
     try:
         return Problem.model_validate_json(ended.get("message", ""))
     except ValidationError:
@@ -156,7 +168,13 @@ def _containers(pod: Object) -> list[Object]:
 
 
 def _current(pod: Object) -> Object:
-    return next((item for item in _containers(pod) if item["name"] in _OURS and not _is_done(item)), {})
+    """The first that has work left or, since a sidecar runs beside the server, the first that is in trouble."""
+    left = [item for item in _containers(pod) if item["name"] in _OURS and not _is_done(item)]
+    waits = (item.get("state", {}).get("waiting", {}).get("reason") for item in left)
+    troubled = (
+        item for item, wait in zip(left, waits, strict=True) if _ending(item) or wait not in (None, "PodInitializing")
+    )
+    return next(troubled, left[0] if left else {})
 
 
 def _container(pod: Object, name: str) -> Object:
@@ -164,7 +182,7 @@ def _container(pod: Object, name: str) -> Object:
 
 
 def _is_done(container: Object) -> bool:
-    return container["name"] != "server" and _has_succeeded(container)
+    return container["name"] not in ("engine", "server", "worker") and _has_succeeded(container)
 
 
 def _has_succeeded(container: Object) -> bool:

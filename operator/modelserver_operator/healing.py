@@ -7,6 +7,7 @@ from modelserver_core.footprint import mebibytes
 from modelserver_core.quantity import parse_quantity
 from modelserver_core.status import Problem
 from modelserver_operator import diagnosis
+from modelserver_operator.allotment import shown
 from modelserver_operator.events import Note
 from modelserver_operator.observed import REVISION_ANNOTATION, Object, Observed, digest
 from modelserver_operator.revisions import Pods, Revision, Verdict
@@ -19,21 +20,28 @@ _FIRST_BACKOFF_SECONDS = 60
 _LAST_BACKOFF_SECONDS = 3600
 _FORGIVEN_SECONDS = 6 * 3600
 # A new pod would only download the same weights and fail alike.
-_INHERENT = ("OOMKilled", "InsufficientMemory", "UnsupportedArchitecture", "InvalidTemplate", "ContextTooLong")
+_INHERENT = (
+    "OOMKilled",
+    "InsufficientMemory",
+    "UnsupportedArchitecture",
+    "InvalidTemplate",
+    "ContextTooLong",
+    "EngineExposed",
+)
 
 
 def grown(pods: Pods) -> Pods:
     """The engine still sizes its cache by the first limit, in the manifest, so all of the raise is headroom."""
     template = copy.deepcopy(pods.template)
-    for container in (*template["spec"]["initContainers"], *template["spec"]["containers"]):
+    for container in (*template["spec"].get("initContainers", ()), *template["spec"]["containers"]):
+        if container["name"] == "engine":
+            continue
         limits, requests = container["resources"]["limits"], container["resources"]["requests"]
         limits["memory"] = mebibytes(math.ceil(parse_quantity(before := limits["memory"]) * RAISE_FACTOR))
         if requests["memory"] == before:
             requests["memory"] = limits["memory"]
     template["metadata"]["annotations"][REVISION_ANNOTATION] = digest(template)
-    server = template["spec"]["containers"][0]["resources"]
-    shown = {part: {name: str(amount) for name, amount in amounts.items()} for part, amounts in server.items()}
-    sizing = pods.sizing and pods.sizing.model_copy(update=shown)
+    sizing = pods.sizing and pods.sizing.model_copy(update=shown(template["spec"]["containers"][0]["resources"]))
     return pods.model_copy(update={"template": template, "sizing": sizing, "raises": pods.raises + 1})
 
 

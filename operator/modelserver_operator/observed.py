@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from modelserver_core.names import GROUP, child_name
+from modelserver_core.peers import Load
 from modelserver_core.status import Problem
 
 Object = dict[str, Any]
@@ -50,6 +51,11 @@ class Observed:
     """The last lines from pods that are downloading, by their names."""
     budget: Object | None = None
     wake_slice: Object | None = None
+    policy: Object | None = None
+    group_objects: Sequence[Object] = ()
+    """The Services, Deployments, ReplicaSets and pods that wear the label of this model's workers."""
+    loads: Mapping[str, Load] = field(default_factory=dict)
+    """What the heads of groups, and pods in front of providers, say of themselves, by their names."""
     scaling: Scaling | None = None
     may_upgrade: bool = True
     """Whether it is this model's turn, should the operator want new pods for it."""
@@ -84,13 +90,24 @@ class Observed:
         sets = [item for item in self.replica_sets if is_owned(item, self.deployment)]
         return [pod for pod in self.labelled_pods if any(is_owned(pod, item) for item in sets)]
 
+    def owned_by(self, owner: Object, kind: str) -> list[Object]:
+        return [item for item in self.group_objects if item["kind"] == kind and is_owned(item, owner)]
+
+    def workers_of(self, head: Object) -> list[Object]:
+        sets = [item for group in self.owned_by(head, "Deployment") for item in self.owned_by(group, "ReplicaSet")]
+        return [
+            pod for item in sets for pod in self.owned_by(item, "Pod") if "deletionTimestamp" not in pod["metadata"]
+        ]
+
     @property
     def stuck(self) -> list[Object]:
-        """Jobs with no pod, claims with no volume, and placed pods with no sandbox. Only events say why."""
+        """Jobs with no pod, claims with no volume, and placed pods with no sandbox or image. Only events say why."""
         jobs = self.own(self.jobs)
         pods = [*self.pods, *(pod for job in jobs for pod in self.pods_of(job))]
+        pods += [worker for head in self.pods for worker in self.workers_of(head)]
         waiting = [pod for pod in pods if condition(pod, "PodReadyToStartContainers").get("status") == "False"]
         pending = [pod for pod in waiting if pod["status"].get("phase") == "Pending"]
+        pending += filter(is_pulling, pods)
         claims = [
             claim for claim in self.claims.values() if claim and claim.get("status", {}).get("phase") == "Pending"
         ]
@@ -106,6 +123,21 @@ class Observed:
 def resolver_label(name: str) -> str:
     """For the resolve Job's pod. The dots keep it out of every model's Service."""
     return f"{child_name(name)[:40]}.{digest(name)[:8]}.resolve".replace("-.", ".")
+
+
+def worker_label(name: str) -> str:
+    return resolver_label(name).removesuffix("resolve") + "worker"
+
+
+def is_pulling(pod: Object) -> bool:
+    """Whether a pull of one of its images has failed, and is being tried again."""
+    statuses = (
+        item for name in ("initContainerStatuses", "containerStatuses") for item in pod.get("status", {}).get(name, ())
+    )
+    return any(
+        item.get("state", {}).get("waiting", {}).get("reason") in ("ErrImagePull", "ImagePullBackOff")
+        for item in statuses
+    )
 
 
 def digest(value: object) -> str:

@@ -7,7 +7,18 @@ from modelserver_core.quantity import parse_quantity
 from modelserver_core.resolution import Resolution
 from modelserver_core.resource import Spec
 from modelserver_core.status import Failure, Problem, Sizing
-from modelserver_operator import diagnosis, healing, objects, resolving, revisions, rollout, scaling, storage, trouble
+from modelserver_operator import (
+    diagnosis,
+    groups,
+    healing,
+    objects,
+    resolving,
+    revisions,
+    rollout,
+    scaling,
+    storage,
+    trouble,
+)
 from modelserver_operator.allotment import allot
 from modelserver_operator.observed import Object, Observed, annotation, digest, is_owned, seconds
 from modelserver_operator.pod_template import pod_settings, pod_template
@@ -64,7 +75,7 @@ def make_plan(observed: Observed, spec: Spec, settings: Settings) -> Plan:
     attempt = digest([intent, spec.rollout.as_given(), spec.storage and spec.storage.as_given()])
     history = revisions.read(observed)
     if observed.deployment and not history.all:
-        history = revisions.adopted(observed, intent)
+        history = revisions.adopted(observed, intent, resolving.stored(observed, spec) is not None)
     course = rollout.reviewed(history, observed, attempt)
     if annotation(resource, names.PAUSED_ANNOTATION) not in (None, "false"):
         return Plan(spec, course=course, is_paused=True)
@@ -117,7 +128,7 @@ def _resolve(
     good = plan.course.history.good
     if good and good.verdict.resolution != resolving.revision_name(observed.resource, spec):
         began, problem = seconds(live["metadata"].get("creationTimestamp")), trouble.of_job(observed, live)
-        failure = plan.obstacle or trouble.lasting(pods, observed.now)
+        failure = plan.obstacle or trouble.lasting(observed, pods)
         if failure := failure or trouble.overdue(began, problem, spec, observed.now):
             return _rejecting(replace(plan, obstacle=None), attempt, failure).removing(live), None
     return replace(plan, job=live), None
@@ -130,8 +141,12 @@ def _wanted(
     allotment = allot(spec, resolution, _size(cache) if cache else None, not cache and not settings.node_cache_path)
     access, name = storage.access(observed.claims), resolving.revision_name(observed.resource, spec)
     pods = Pods(
-        template=pod_template(observed.resource, spec, resolution.resolved, allotment, access, settings),
-        resolved=resolution.resolved,
+        template=pod_template(observed.resource, spec, resolution, allotment, access, settings),
+        worker_template=groups.worker_template(observed.key, spec, allotment.other, settings)
+        if spec.sharding
+        else None,
+        workers=spec.sharding.workers if spec.sharding else 0,
+        resolved=resolution.resolved.model_copy(update={"backend": "sidecar"} if spec.sidecar else {}),
         sizing=allotment.status,
         is_exclusive=access == "pod",
         has_our_limit="memory" in allotment.server["limits"] and "memory" not in spec.resources.limits,
@@ -162,11 +177,30 @@ def _deploy(plan: Plan, observed: Observed, spec: Spec, replicas: int) -> Plan:
         *scaling.deletion_costs(observed, replicas),
         (deployment, observed.deployment),
     )
+    plan = _with_workers(plan, observed)
     # A resolution stays as long as a revision of it does, so that undoing a bad edit brings back the same bytes.
     kept = [item["metadata"]["name"] for item in records] + [item.verdict.resolution for item in history.all]
     kept.append(resolving.revision_name(observed.resource, spec))
     plan = plan.removing(*looping, *(item for name, item in stored.items() if name not in kept))
-    return _optional(plan, observed, objects.budget(observed.resource) if replicas > 1 else None, observed.budget)
+    return _optional(
+        plan,
+        observed,
+        objects.budget(observed.resource) if replicas > 1 and spec.rollout.disruption_budget else None,
+        observed.budget,
+    )
+
+
+def _with_workers(plan: Plan, observed: Observed) -> Plan:
+    sharded = [item for item in plan.course.history.all if item.pods.worker_template]
+    plan = _optional(
+        plan, observed, groups.policy(observed) if sharded or observed.group_objects else None, observed.policy
+    )
+    live = {(item["kind"], item["metadata"]["name"]): item for item in observed.group_objects}
+    for revision in sharded:
+        for head in (pod for pod in observed.revision_pods(revision.id) if pod["status"].get("podIP")):
+            made = groups.group(observed, head, revision.pods.worker_template or {}, revision.pods.workers)
+            plan = plan.writing(*((item, live.get((item["kind"], item["metadata"]["name"]))) for item in made))
+    return plan
 
 
 def _optional(plan: Plan, observed: Observed, wanted: Object | None, live: Object | None) -> Plan:

@@ -1,21 +1,20 @@
 """Builds a model's pod."""
 
+import copy
+
 from modelserver_core import names
+from modelserver_core.resolution import Resolution
 from modelserver_core.resource import Spec
-from modelserver_core.status import Resolved
 from modelserver_core.workload import Pod
-from modelserver_operator import containers, storage
+from modelserver_operator import containers, groups, sidecar, storage
 from modelserver_operator.allotment import Allotment
 from modelserver_operator.observed import REVISION_ANNOTATION, Key, Object, annotation, digest
 from modelserver_operator.settings import Settings
 
-_IMAGE_GROUP = 65532
-_KEYS = "modelserver-keys"
 # Left out of what the containers read, so that changing them rolls no pod without need.
 _NOT_FOR_CONTAINERS = ("replicas", "autoscaling", "aliases", "rollout", "service", "storage", "pod")
+_WORKERS_ANNOTATION = f"{names.GROUP}/workers"
 _TEMPLATE_LABEL = f"{names.GROUP}/template"
-# Kubernetes takes about 50 s to give a node up, and by default leaves its pods there for 300 more.
-_LOST_NODE_SECONDS = 10
 
 
 def pod_settings(spec: Spec) -> Object:
@@ -25,42 +24,32 @@ def pod_settings(spec: Spec) -> Object:
 
 
 def pod_template(
-    resource: Object, spec: Spec, resolved: Resolved, allotment: Allotment, access: storage.Access, settings: Settings
+    resource: Object, spec: Spec, model: Resolution, allotment: Allotment, access: storage.Access, settings: Settings
 ) -> Object:
     key = Key(resource["metadata"]["namespace"], resource["metadata"]["name"])
     pod, child = containers.with_defaults(spec.pod, settings.model_defaults), names.child_name(key.name)
     manifest = {
         "metadata": {"name": key.name, "uid": resource["metadata"]["uid"]},
         "spec": pod_settings(spec) | {"resources": allotment.server},
-        "status": {"resolved": resolved.model_dump(exclude_none=True)},
+        "status": {"resolved": model.resolved.model_dump(exclude_none=True)},
     }
-    volumes, mounts = storage.model_volumes(spec, with_cache=True)
-    volumes.append(storage.cache_volume(*key, spec, settings))
     image = settings.serving_cuda_image if spec.resources.wants_gpu else settings.serving_image
-    cache = {"name": storage.CACHE_VOLUME, "mountPath": names.CACHE_FOLDER}
-
-    fetch = containers.container("fetch", "fetch", pod, image, settings, [*mounts, cache])
-    fetch |= containers.download_environment(spec, pod, settings) | {"resources": allotment.fetch}
-    server = containers.container("server", "serve", pod, image, settings, [*mounts, cache | {"readOnly": True}])
+    server = containers.container("server", "serve", pod, image, settings, [])
     server |= _PORTS_AND_PROBES | {"resources": allotment.server}
-    if spec.auth:
-        # Optional, so that a Secret that comes late is picked up. Until then nobody is admitted.
-        volumes.append({"name": _KEYS, "secret": {"secretName": spec.auth.secret_ref.name, "optional": True}})
-        server["volumeMounts"].append({"name": _KEYS, "mountPath": names.KEYS_FOLDER, "readOnly": True})
-
-    template = containers.base_template(key.name, child, manifest, pod, volumes)
-    body = template["spec"]
-    body["initContainers"] = [_opening(fetch, cache), fetch] if storage.uses_node_cache(spec, settings) else [fetch]
+    template = containers.base_template(key.name, child, manifest, pod, [])
+    body, annotations = template["spec"], template["metadata"]["annotations"]
     body |= {"containers": [server], "terminationGracePeriodSeconds": spec.rollout.drain_seconds + 10}
-    if spec.storage:
-        # A new volume belongs to root.
-        writable = {"fsGroup": _IMAGE_GROUP, "fsGroupChangePolicy": "OnRootMismatch"}
-        body["securityContext"] = writable | body["securityContext"]
+    _mount_secrets(body, spec)
+    if not spec.remote:
+        _add_weights(body, key, spec, model, allotment, settings)
+    if spec.sharding:
+        uid = {"name": names.POD_UID_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "metadata.uid"}}}
+        server["env"] = [*server["env"], uid]
+        annotations[_WORKERS_ANNOTATION] = digest(groups.worker_template(key, spec, allotment.other, settings))
     if access == "node":
         body["affinity"] = on_one_node(pod.affinity, child)
     if access == "cluster":
         _make_movable(template, pod, child)
-    annotations = template["metadata"]["annotations"]
     if restart := annotation(resource, names.RESTART_ANNOTATION):
         annotations[names.RESTART_ANNOTATION] = restart
     annotations.setdefault("kubectl.kubernetes.io/default-container", "server")
@@ -68,22 +57,55 @@ def pod_template(
     return template
 
 
+def _mount_secrets(body: Object, spec: Spec) -> None:
+    secrets = {names.KEYS_FOLDER: spec.auth.secret_ref.name} if spec.auth else {}
+    for upstream in spec.remote.upstreams if spec.remote else ():
+        if secret := upstream.secret_ref:
+            secrets[f"{names.SECRETS_FOLDER}/{secret.name}"] = secret.name
+    for index, (folder, name) in enumerate(secrets.items()):
+        # Optional, so that a Secret that comes late is picked up. Until then nobody is admitted.
+        body["volumes"].append(
+            {"name": f"modelserver-secret-{index}", "secret": {"secretName": name, "optional": True}}
+        )
+        body["containers"][0]["volumeMounts"].append(
+            {"name": body["volumes"][-1]["name"], "mountPath": folder, "readOnly": True}
+        )
+
+
+def _add_weights(
+    body: Object, key: Key, spec: Spec, model: Resolution, allotment: Allotment, settings: Settings
+) -> None:
+    pod, [server] = containers.with_defaults(spec.pod, settings.model_defaults), body["containers"]
+    volumes, mounts = storage.model_volumes(spec, with_cache=True)
+    cache = {"name": storage.CACHE_VOLUME, "mountPath": names.CACHE_FOLDER}
+    fetch = containers.container("fetch", "fetch", pod, server["image"], settings, [*mounts, cache])
+    fetch |= containers.download_environment(spec, pod, settings) | {"resources": allotment.fetch}
+    mounts.append(cache | {"readOnly": True})
+    server["volumeMounts"] += mounts
+    body["volumes"] += [*volumes, storage.cache_volume(*key, spec, settings)]
+    body["initContainers"] = [_opening(fetch, cache), fetch] if storage.uses_node_cache(spec, settings) else [fetch]
+    if spec.sidecar:
+        fetch["volumeMounts"].append(sidecar.LINKS)
+        body["volumes"] += sidecar.VOLUMES
+        body["initContainers"].append(
+            sidecar.engine(spec.sidecar, model, pod, mounts, settings) | {"resources": allotment.other}
+        )
+    if spec.storage:
+        # A new volume belongs to root.
+        writable = {"fsGroup": containers.IMAGE_USER, "fsGroupChangePolicy": "OnRootMismatch"}
+        body["securityContext"] = writable | body["securityContext"]
+
+
 def _make_movable(template: Object, pod: Pod, child: str) -> None:
     """Whatever the number of replicas, so that scaling rolls no pod."""
     body, labels = template["spec"], template["metadata"]["labels"]
-    tolerated = {item.get("key") for item in pod.tolerations if item.get("effect", "NoExecute") in ("", "NoExecute")}
-    body["tolerations"] = pod.tolerations + [
-        {"key": taint, "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": _LOST_NODE_SECONDS}
-        for taint in ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable")
-        if not tolerated & {taint, None, ""}
-    ]
-    if not pod.topology_spread_constraints and "podAntiAffinity" not in pod.affinity:
+    body["tolerations"] = containers.leaving_lost_nodes(pod)
+    if not pod.topology_spread_constraints:
         # Away from pods of the same template only: those of the last one are about to go.
         labels[_TEMPLATE_LABEL] = digest(template)
-        alike = {"matchLabels": {names.NAME_LABEL: child, _TEMPLATE_LABEL: labels[_TEMPLATE_LABEL]}}
-        term = {"weight": 100, "podAffinityTerm": {"topologyKey": "kubernetes.io/hostname", "labelSelector": alike}}
-        apart = {"preferredDuringSchedulingIgnoredDuringExecution": [term]}
-        body["affinity"] = pod.affinity | {"podAntiAffinity": apart}
+        body["affinity"] = containers.apart(
+            pod.affinity, {names.NAME_LABEL: child, _TEMPLATE_LABEL: labels[_TEMPLATE_LABEL]}
+        )
 
 
 def on_one_node(affinity: Object, child: str) -> Object:
@@ -96,7 +118,7 @@ def on_one_node(affinity: Object, child: str) -> Object:
 def _opening(fetch: Object, cache: Object) -> Object:
     """The kubelet makes a node's folder for root alone."""
     as_root = containers.RESTRICTED_CONTAINER | {"runAsUser": 0, "runAsNonRoot": False}
-    kept = {name: fetch[name] for name in ("image", "imagePullPolicy", "resources")}
+    kept = {name: copy.deepcopy(fetch[name]) for name in ("image", "imagePullPolicy", "resources")}
     command = ["chmod", "0777", names.CACHE_FOLDER]
     return {"name": "open-cache", **kept, "command": command, "securityContext": as_root, "volumeMounts": [cache]}
 

@@ -22,6 +22,7 @@ from modelserver_operator.status import make_status
 _BUSY_SECONDS = 3
 _TROUBLE_SECONDS = 10
 _RESYNC_SECONDS = 300
+_ESSENTIAL = ("Service", "Deployment", "ControllerRevision")
 
 
 class Reconciler:
@@ -39,11 +40,11 @@ class Reconciler:
             self._autoscaler.forget(key)
             return None
         observed, plan = await self._observe_and_plan(key, resource)
-        kind, refusal = await self._carry_out(plan, resource)
+        kind, refusal = await self._carry_out(plan)
         if kind == "Deployment" and plan.spec and plan.course.history.good and plan.course.history.trial:
             observed = replace(observed, refusal=refusal, revisions=self._cluster.recall(resource).revisions)
             plan = self._plan(observed, plan.spec)
-            _, refusal = await self._carry_out(plan, resource)
+            _, refusal = await self._carry_out(plan)
         status = make_status(observed, plan, refusal, self._settings)
         await self._cluster.write_status(observed, status)
         for note in (*plan.course.notes, *events.transitions(resource, status)):
@@ -57,7 +58,7 @@ class Reconciler:
         except ValidationError as error:
             return self._cluster.recall(resource), Plan(obstacle=Problem.of("InvalidSpec", describe(error)))
         rules = spec.autoscaling if spec.autoscaling and not await self._cluster.has_external_autoscaler(key) else None
-        observed = await self._cluster.observe(resource, storage.claim_names(key.name, spec))
+        observed = await self._cluster.observe(resource, storage.claim_names(key.name, spec), spec.remote is not None)
         if rules:
             scaling = self._autoscaler.follow(observed, rules)
             observed, spec = replace(observed, scaling=scaling), spec.model_copy(update={"replicas": scaling.replicas})
@@ -75,14 +76,16 @@ class Reconciler:
             self._upgrading.add(observed.key)
         return plan
 
-    async def _carry_out(self, plan: Plan, resource: Object) -> tuple[str, Problem | None]:
+    async def _carry_out(self, plan: Plan) -> tuple[str, Problem | None]:
         """Returns the first kind that was refused, and why. One refused object does not hold up the others."""
         refusals = []
         for item in plan.changes:
             try:
-                await self._cluster.apply(item, resource)
+                await self._cluster.apply(item)
             except Failure as conflict:
-                return "", conflict.problem
+                if item["kind"] in _ESSENTIAL:
+                    return "", conflict.problem
+                refusals.append(("", conflict.problem))
             except ApiError as error:
                 # Server-side apply reports a misspelt field of spec.pod as a 500.
                 if error.status not in (400, 403, 422) and "failed to create typed patch object" not in str(error):
@@ -100,5 +103,11 @@ def _next_look(observed: Observed, plan: Plan, status: Status) -> float:
     is_on_trial = history.good and history.trial and history.trial.verdict.tried_since
     if is_on_trial or plan.course.upgrade == "UpgradeQueued" or observed.fetch_logs:
         return _BUSY_SECONDS
+    # A head that has rebuilt its chain, or an upstream that has failed, changes nothing that is watched.
+    is_remote = plan.spec and plan.spec.remote and status.ready_replicas < status.replicas
     is_degraded = any((item.type, item.status) == ("Degraded", "True") for item in status.conditions)
-    return _TROUBLE_SECONDS if is_degraded or plan.job or observed.stuck else _RESYNC_SECONDS
+    return (
+        _TROUBLE_SECONDS
+        if is_degraded or plan.job or observed.stuck or observed.group_objects or is_remote
+        else _RESYNC_SECONDS
+    )

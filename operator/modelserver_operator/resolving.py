@@ -1,13 +1,15 @@
 """The resolve Job, and the ControllerRevision that keeps what it found."""
 
 import contextlib
+from typing import get_args
 
 from pydantic import ValidationError
 
 from modelserver_core import names
 from modelserver_core.footprint import DOWNLOAD_MEMORY, mebibytes
-from modelserver_core.resolution import Resolution
-from modelserver_core.resource import Spec
+from modelserver_core.resolution import Architecture, Resolution
+from modelserver_core.resource import Runtime, Spec
+from modelserver_core.status import Resolved
 from modelserver_operator import containers, diagnosis, objects, storage
 from modelserver_operator.observed import Object, Observed, annotation, digest, resolver_label
 from modelserver_operator.pod_template import on_one_node
@@ -22,13 +24,19 @@ _RESOURCES = {
 
 def _choice(spec: Spec) -> Object:
     """The fields that choose the weights. Changing any other never changes what is served."""
-    fields = {"model": spec.model.strip(), "backend": spec.backend, "quantization": spec.wanted_quantization}
+    fields = {
+        "model": spec.model.strip(),
+        "backend": spec.for_weights.backend,
+        "quantization": spec.wanted_quantization,
+    }
     return fields | {"download": {"sha256": spec.download.sha256}}
 
 
 def revision_name(resource: Object, spec: Spec) -> str:
     refresh = annotation(resource, names.REFRESH_ANNOTATION)
-    suffix = digest([resource["metadata"]["uid"], _choice(spec), refresh])[:10]
+    # These need facts that a resolution from an earlier release lacks.
+    newer = [name for name in ("sharding", "sidecar") if getattr(spec, name)]
+    suffix = digest([resource["metadata"]["uid"], _choice(spec), refresh, *newer])[:10]
     return f"{names.child_name(resource['metadata']['name'])[:50]}-{suffix}"
 
 
@@ -38,6 +46,8 @@ def revision(resource: Object, spec: Spec, resolution: Resolution) -> Object:
 
 
 def stored(observed: Observed, spec: Spec) -> Resolution | None:
+    if spec.remote:
+        return Resolution(resolved=Resolved(backend="remote"), architecture=Architecture(), file_bytes=0, node_cores=1)
     name = revision_name(observed.resource, spec)
     found = next((item for item in observed.own(observed.revisions) if item["metadata"]["name"] == name), None)
     return Resolution.model_validate(found["data"]["resolution"]) if found else None
@@ -46,7 +56,9 @@ def stored(observed: Observed, spec: Spec) -> Resolution | None:
 def reported(pods: list[Object]) -> Resolution | None:
     for pod in pods:
         with contextlib.suppress(ValidationError):
-            return Resolution.model_validate_json(diagnosis.result(pod, "resolve"))
+            found = Resolution.model_validate_json(diagnosis.result(pod, "resolve"))
+            if found.resolved.backend in get_args(Runtime):
+                return found
     return None
 
 
@@ -63,7 +75,7 @@ def job(observed: Observed, spec: Spec, settings: Settings) -> Object:
         item["spec"].get("nodeName") for item in observed.pods
     ):
         affinity = on_one_node(affinity, names.child_name(name))
-    if spec.resources.wants_gpu:
+    if any(part and part.resources.wants_gpu for part in (spec, spec.sidecar, spec.sharding)):
         # Many clusters add this only to pods that ask for a GPU.
         template["spec"]["tolerations"] = [*pod.tolerations, {"key": names.GPU_RESOURCE, "operator": "Exists"}]
     # The kubelet's restarts are our retries, and each reads the Secret anew.

@@ -22,6 +22,8 @@ class Pods(_Stored):
     """The part that Kubernetes never lets change."""
 
     template: Object
+    worker_template: Object | None = None
+    workers: int = 0
     resolved: Resolved | None = None
     sizing: Sizing | None = None
     is_exclusive: bool = False
@@ -102,15 +104,15 @@ def read(observed: Observed) -> History:
     return History(good, found[0] if found and found[0] is not good else None)
 
 
-def adopted(observed: Observed, intent: str) -> History:
+def adopted(observed: Observed, intent: str, is_resolved: bool) -> History:
     """For a Deployment with no stored revision, as an earlier release or a deletion leaves it."""
     assert observed.deployment is not None
     status = observed.resource.get("status", {})
-    is_current = status.get("observedGeneration") == observed.resource["metadata"]["generation"] and any(
-        item["reason"] == "UpToDate" for item in status.get("conditions", ())
-    )
+    template, generation = observed.deployment["spec"]["template"], observed.resource["metadata"]["generation"]
+    is_settled = not observed.other_pods(annotation(template, REVISION_ANNOTATION) or "")
+    is_current = is_resolved and is_settled and status.get("observedGeneration") == generation
     shown = {name: status.get(name) for name in ("resolved", "sizing")}
-    pods = Pods(template=observed.deployment["spec"]["template"], **shown)
+    pods = Pods(template=template, **shown)
     return History(trial=Revision(pods, Verdict(intent=intent if is_current else "")))
 
 

@@ -85,14 +85,13 @@ def judged(course: Course, observed: Observed, spec: Spec, attempt: str) -> Cour
         return course
     pods, verdict = observed.revision_pods(trial.id), trial.verdict
     problem = observed.refusal or trouble.of_revision(observed, trial)
-    is_leaving = any("deletionTimestamp" in pod["metadata"] for pod in observed.owned_pods)
-    is_crowded = problem is not None and diagnosis.is_lack_of_room(problem) and not is_leaving
+    is_crowded = problem is not None and diagnosis.is_lack_of_room(problem) and not _is_moving(observed, pods)
     tried_since = (verdict.tried_since or now) if spec.replicas else None
     crowded_since = (verdict.crowded_since or now) if is_crowded else None
     trial = trial.judged(tried_since=tried_since, crowded_since=crowded_since)
     own_idea = None if verdict.purpose == "spec" else trial.id
 
-    if failure := observed.refusal or trouble.lasting(pods, now) or _overdue(trial, pods, problem, spec, now):
+    if failure := observed.refusal or trouble.lasting(observed, pods) or _overdue(trial, pods, problem, spec, now):
         return rejected(course, attempt, own_idea, failure)
     notes, rules = course.notes, spec.rollout
     wait = _IN_PLACE_SECONDS if verdict.in_place else rules.surge_wait_seconds
@@ -121,6 +120,15 @@ def pace(history: History, observed: Observed, spec: Spec) -> Pace:
     if history.trial is None and (problem := trouble.of_revision(observed, running)):
         return "in place" if diagnosis.is_lack_of_room(problem) else "surge"
     return "in place" if running.verdict.in_place else "surge"
+
+
+def _is_moving(observed: Observed, pods: list[Object]) -> bool:
+    """Whether room is about to be made: an old pod is stopping, or will be once a new one has loaded."""
+    deadlines = [seconds(pod["metadata"].get("deletionTimestamp")) for pod in observed.owned_pods]
+    # One on a lost node never goes.
+    is_leaving = any(deadline and observed.now < deadline + _IN_PLACE_SECONDS for deadline in deadlines)
+    starting = [[pod, *observed.workers_of(pod)] for pod in pods if not diagnosis.is_ready(pod)]
+    return is_leaving or any(not any(map(diagnosis.is_unschedulable, group)) for group in starting)
 
 
 def _can_surge(revision: Revision, spec: Spec) -> bool:

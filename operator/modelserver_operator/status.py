@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 
 from modelserver_core import names
 from modelserver_core.status import AutoscalingStatus, Condition, DownloadStatus, Phase, Problem, Resolved, Status
-from modelserver_operator import diagnosis, scaling, trouble
+from modelserver_operator import diagnosis, groups, scaling, trouble
 from modelserver_operator.observed import Observed, condition
 from modelserver_operator.plan import Plan
 from modelserver_operator.settings import Settings
@@ -85,6 +85,7 @@ def make_status(observed: Observed, plan: Plan, refusal: Problem | None, setting
         selector=f"{names.NAME_LABEL}={child}",
         resolved=(running and running.pods.resolved) or (Resolved(backend=backend) if backend else None),
         sizing=plan.sizing,
+        shards=groups.shards(observed) or None,
         download=DownloadStatus(**transfer.model_dump(), summary=transfer.in_words()) if transfer else None,
         autoscaling=AutoscalingStatus(replicas=scaled.replicas, wake_port=scaled.wake_port) if scaled else None,
     )

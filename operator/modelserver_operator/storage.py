@@ -54,7 +54,7 @@ def uses_node_cache(spec: Spec, settings: Settings) -> bool:
 def is_lasting(spec: Spec, settings: Settings) -> bool:
     """Whether a new pod finds its weights where the last one left them."""
     is_in_place = isinstance(spec.reference, ClaimReference | PathReference) and not spec.wanted_quantization
-    return bool(spec.storage or settings.node_cache_path or is_in_place)
+    return bool(spec.remote or spec.storage or settings.node_cache_path or is_in_place)
 
 
 def cache_volume(namespace: str, name: str, spec: Spec, settings: Settings) -> Object:

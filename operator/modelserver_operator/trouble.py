@@ -3,7 +3,15 @@
 from modelserver_core.resource import Spec
 from modelserver_core.status import Problem
 from modelserver_operator import diagnosis, healing, storage
-from modelserver_operator.observed import REVISION_ANNOTATION, Object, Observed, annotation, condition, seconds
+from modelserver_operator.observed import (
+    REVISION_ANNOTATION,
+    Object,
+    Observed,
+    annotation,
+    condition,
+    is_pulling,
+    seconds,
+)
 from modelserver_operator.revisions import Revision
 
 # These often end with no change to the spec, so only the deadline ends the wait.
@@ -17,13 +25,20 @@ _UNSTARTED_SECONDS = 30
 
 def of_revision(observed: Observed, revision: Revision) -> Problem | None:
     pods, deployment = observed.revision_pods(revision.id), observed.deployment
-    if deployment and annotation(deployment["spec"]["template"], REVISION_ANNOTATION) == revision.id:
-        failure = condition(deployment, "ReplicaFailure")
+    is_applied = deployment and annotation(deployment["spec"]["template"], REVISION_ANNOTATION) == revision.id
+    for item in (
+        *[deployment or {}] * bool(is_applied),
+        *(item for pod in pods for item in observed.owned_by(pod, "Deployment")),
+    ):
+        failure = condition(item, "ReplicaFailure")
         if failure.get("status") == "True":
             return diagnosis.refusal("Pod", failure.get("message", ""))
     # A download that moves has got past whatever ended its last try.
     stuck = [pod for pod in pods if not diagnosis.transfer(observed.fetch_logs.get(pod["metadata"]["name"], b""))]
-    problem = _first(observed, stuck)
+    problem = _first(observed, [*stuck, *(worker for pod in pods for worker in observed.workers_of(pod))])
+    for pod in pods:
+        if (load := observed.loads.get(pod["metadata"]["name"])) and load.trouble:
+            problem = problem or Problem.of("UpstreamUnavailable", f"No upstream can serve: {load.trouble}")
     if memory := healing.memory_problem(revision, pods, observed.now):
         return memory if problem is None or problem.reason == "OOMKilled" else problem
     if problem or any(map(diagnosis.is_ready, pods)) or not (deployment and deployment["spec"]["replicas"]):
@@ -36,13 +51,20 @@ def of_job(observed: Observed, job: Object) -> Problem | None:
     return _first(observed, [job, *observed.pods_of(job)])
 
 
-def lasting(pods: list[Object], now: float) -> Problem | None:
+def lasting(observed: Observed, pods: list[Object]) -> Problem | None:
     """A failure that has come three times in a row, or a container that has had long enough to be created."""
-    for pod in pods:
-        if (problem := diagnosis.problem(pod)) and problem.reason not in _PASSING:
-            age = now - seconds(pod.get("status", {}).get("startTime"))
-            if diagnosis.failures(pod) >= 3 or (problem.reason in _UNSTARTED and age >= _UNSTARTED_SECONDS):
-                return problem
+    for pod in (*pods, *(worker for head in pods for worker in observed.workers_of(head))):
+        if (problem := diagnosis.problem(pod)) is None or problem.reason in _PASSING:
+            continue
+        if is_pulling(pod):
+            events = [item for item in observed.warnings if item["involvedObject"]["uid"] == pod["metadata"]["uid"]]
+            has_lasted = sum(item.get("count", 1) for item in events if "to pull image" in item.get("message", "")) >= 3
+        elif problem.reason in _UNSTARTED:
+            has_lasted = observed.now >= seconds(pod.get("status", {}).get("startTime")) + _UNSTARTED_SECONDS
+        else:
+            has_lasted = diagnosis.failures(pod) >= 3
+        if has_lasted:
+            return problem
     return None
 
 

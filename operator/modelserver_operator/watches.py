@@ -21,7 +21,16 @@ log = logging.getLogger(__name__)
 AUDIT_SECONDS = 30.0
 GRACE_SECONDS = 10.0
 _ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
-_CHILDREN = ("Deployment", "ReplicaSet", "Pod", "Service", "Job", "ControllerRevision", "PodDisruptionBudget")
+_CHILDREN = (
+    "Deployment",
+    "ReplicaSet",
+    "Pod",
+    "Service",
+    "Job",
+    "ControllerRevision",
+    "PodDisruptionBudget",
+    "NetworkPolicy",
+)
 WATCHED = {
     names.KIND: "",
     **dict.fromkeys(_CHILDREN, names.NAME_LABEL),

@@ -6,12 +6,16 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from modelserver_core.resource import ModelServer
+from modelserver_core.resource import ModelServer, Spec
 from modelserver_core.status import Problem
 from modelserver_serving import logs
-from modelserver_serving.engine.child import Child, Launcher
+from modelserver_serving.engine.child import Launcher, Start
 from modelserver_serving.weights.cache import Weights
+
+if TYPE_CHECKING:
+    from modelserver_serving.engine.chain import Find
 
 
 @dataclass(frozen=True)
@@ -20,19 +24,20 @@ class Hosting:
     keys: Path | None
     in_pod: bool
     behind_gateway: bool = False
+    secrets: Path | None = None
+    find_workers: "Find | None" = None
+    on_weights: Callable[[Weights], None] = lambda weights: None
     on_failure: Callable[[Problem], None] = lambda problem: None
 
 
 def serve(resource: ModelServer, hosting: Hosting, obtain: Callable[[], Weights]) -> None:
     """Returns when told to stop, and raises Failure when the model cannot be served."""
     recent = logs.configure(resource.spec.log_level, as_json=hosting.in_pod)
-    started: Future[tuple[Launcher, Child]] = Future()
+    started: Future[Start] = Future()
 
     def start() -> None:
         try:
-            weights = obtain()
-            launcher = Launcher(resource.spec, weights.backend, weights.path, weights.source)
-            started.set_result((launcher, launcher.start()))
+            started.set_result(_start(resource.spec, hosting, obtain))
         except Exception as error:
             started.set_exception(error)
 
@@ -45,3 +50,13 @@ def serve(resource: ModelServer, hosting: Hosting, obtain: Callable[[], Weights]
     from modelserver_serving.server import run_server
 
     run_server(resource, hosting, recent, started)
+
+
+def _start(spec: Spec, hosting: Hosting, obtain: Callable[[], Weights]) -> Start:
+    if spec.remote:
+        return None, None
+    hosting.on_weights(weights := obtain())
+    if spec.sidecar:
+        return None, None
+    launcher = Launcher(spec, weights.backend, weights.path, weights.source)
+    return launcher, None if spec.sharding else launcher.start()

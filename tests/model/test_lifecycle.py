@@ -1,5 +1,6 @@
 """Loading, queueing, crashing and stopping, with faults injected through the scripted engine."""
 
+import contextlib
 import http.client
 import json
 import signal
@@ -104,14 +105,14 @@ def asked(fault):
 
 
 def test_engine_that_hangs_is_replaced_and_one_that_computes_for_as_long_is_not(tmp_path):
-    def outcome(act):
-        with scripted(env={"MARK": str(tmp_path / "mark")}) as server:
-            server.openai.timeout = 60
-            return act(server), server.health()["restarts"], server.health()["last_error"]
+    def outcome(act, server):
+        return act(server), server.health()["restarts"], server.health()["last_error"]
 
     # Side by side, since each waits for the watchdog.
-    with ThreadPoolExecutor(4) as pool:
-        *hung, slow = pool.map(outcome, [stopped_while_busy, stopped_while_idle, asked(DEADLOCK), asked(TOIL)])
+    acts = [stopped_while_busy, stopped_while_idle, asked(DEADLOCK), asked(TOIL)]
+    with ThreadPoolExecutor(4) as pool, contextlib.ExitStack() as stack:
+        servers = [stack.enter_context(scripted(env={"MARK": str(tmp_path / "mark")})) for _ in acts]
+        *hung, slow = pool.map(outcome, acts, servers, timeout=60)
     assert hung == [("abcdefghij" * 10, 1, "The engine hung: it did nothing for 10 s.")] * 3
     assert slow == ("abcdefghij" * 10, 0, None)
 

@@ -13,6 +13,7 @@ def manifest(name="test", **spec):
     }
 
 
+REMOTE = {"upstreams": [{"url": "https://example.com/v1/", "secretRef": {"name": "a", "key": "b"}}]}
 ACCEPTED = [
     manifest(),
     manifest("1.long-name" + "x" * 240),
@@ -31,6 +32,9 @@ ACCEPTED = [
     manifest(
         aliases=["gpt-4o", "org/name"], autoscaling={"minReplicas": 0, "maxReplicas": 1}, rollout={"drainSeconds": 0}
     ),
+    manifest(model="@cf/meta/llama", backend="remote", remote=REMOTE),
+    manifest(backend="sidecar", sidecar={"image": "engine:1", "args": ["$(MODEL_PATH)"]}, quantization="q8_0"),
+    manifest(sharding={"workers": 2}),
     manifest(chatTemplate="{{ messages }}", limits={"maxQueue": 0, "queueSeconds": 0.5}),
     manifest(
         pod={"labels": {"team": "a"}, "tolerations": [{"operator": "Exists"}], "imagePullSecrets": [{"name": "a"}]}
@@ -68,6 +72,14 @@ REFUSED = [
     (manifest(autoscaling={"minReplicas": 3, "maxReplicas": 2}), "minReplicas"),
     (manifest(autoscaling={}), "maxReplicas"),
     (manifest(rollout={"strategy": "BlueGreen"}), "strategy"),
+    (manifest(backend="remote"), "go together"),
+    (manifest(sidecar={"image": "engine:1"}), "go together"),
+    (manifest(backend="sidecar", sidecar={"image": "engine:1", "port": 8000}), "port"),
+    (manifest(backend="remote", remote=REMOTE, quantization="q8_0"), "no weights"),
+    (manifest(backend="remote", remote=REMOTE, chatTemplate="chatml"), "chatTemplate"),
+    (manifest(backend="remote", remote={"upstreams": [{"url": "https://me:secret@example.com/v1"}]}), "url"),
+    (manifest(backend="transformers", sharding={"workers": 2}), "sharding"),
+    (manifest(sharding={"workers": 17}), "workers"),
     (manifest(auth={}), "secretRef"),
     (manifest(chatTemplate="llama3"), "chatTemplate"),
     (manifest(resources={"limits": {"memory": "2 GB"}}), "memory"),

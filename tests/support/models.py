@@ -65,16 +65,16 @@ def real_template(name):
     return (llama_cpp_models() / "templates" / f"{name}.jinja").read_text(encoding="utf-8")
 
 
-def tiny(kind):
+def tiny(kind, **larger):
     """A folder with seeded random weights and SmolLM2's tokenizer."""
-    folder = DEV_CACHE / "tiny" / f"{kind}-{key_of(TINY[kind])[:8]}"
+    folder = DEV_CACHE / "tiny" / f"{kind}-{key_of(TINY[kind], *[larger] * bool(larger))[:8]}"
     if not (folder / "tokenizer.json").exists():
         import torch
         from transformers import AutoConfig, AutoModelForCausalLM
 
         model_type, settings = TINY[kind]
         torch.manual_seed(0)
-        config = AutoConfig.for_model(model_type, bos_token_id=1, eos_token_id=2, pad_token_id=2, **settings)
+        config = AutoConfig.for_model(model_type, bos_token_id=1, eos_token_id=2, pad_token_id=2, **settings | larger)
         AutoModelForCausalLM.from_config(config).save_pretrained(folder)
         for name in ("tokenizer_config.json", "tokenizer.json"):
             shutil.copy(weights().path / name, folder)

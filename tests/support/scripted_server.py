@@ -11,13 +11,13 @@ def scripted(*arguments, **options):
 
 
 if __name__ == "__main__":
-    from modelserver_cli import fleet, local, main
+    from modelserver_cli import companions, local, main
     from modelserver_serving import startup
     from modelserver_serving.api import streaming
     from modelserver_serving.weights.cache import Weights
 
     startup.Launcher = functools.partial(startup.Launcher, module="tests.support.scripted_engine")
     local.obtain = lambda *_: Weights("llama-cpp", Path("unused"))
-    fleet.COMMAND[-1] = "tests.support.scripted_server"
+    companions.COMMAND[-1] = "tests.support.scripted_server"
     streaming.HEARTBEAT_SECONDS = 0.2
     main.app()

@@ -53,10 +53,9 @@ spec:
               model:
                 description: 'Where the weights are: `hf://org/repo[@revision][/file.gguf]`, `org/repo[:Q4_K_M]`,
                   a huggingface.co address, the http(s) address of a GGUF file, `s3://bucket/path`, `pvc://claim/path`,
-                  `oci://image`, or a path.'
+                  `oci://image`, or a path. For the remote backend, the provider''s name for the model.'
                 maxLength: 4096
-                pattern: ^[ \t\r\n]*(?:hf://([A-Za-z0-9][A-Za-z0-9_.-]*/[A-Za-z0-9_][A-Za-z0-9_.-]*)(?:@([^/:\s]+))?(?::([A-Za-z0-9_]+)|/([^\r\n]*))?|([A-Za-z0-9][A-Za-z0-9_.-]*/[A-Za-z0-9_][A-Za-z0-9_.-]*)(?::([A-Za-z0-9_]+))?/?|https?://(?:[^/@?#\s\[\]]+@)?(?:[A-Za-z0-9_.-]+|\[[0-9A-Fa-f:]+\])(?::[0-9]{1,5})?/[^\r\n]+|s3://([A-Za-z0-9][A-Za-z0-9_.-]*)(?:/([^\r\n]*))?|pvc://([a-z0-9](?:[a-z0-9.-]*[a-z0-9])?)(?:/([^\r\n]*))?|oci://(?:((?:[A-Za-z0-9_.-]+|\[[0-9A-Fa-f:]+\])(?::[0-9]{1,5})?)/)?([a-z0-9][a-z0-9_./-]*)(?::([A-Za-z0-9_][A-Za-z0-9_.-]*))?(?:@(sha256:[0-9a-f]{64}))?/?|(?:/|\./|\.\./|~/)[^\r\n]*)[
-                  \t\r\n]*$
+                minLength: 1
                 type: string
               download:
                 properties:
@@ -78,12 +77,14 @@ spec:
                 type: object
                 description: How the weights are fetched.
               backend:
-                description: 'The engine. Default: auto, which is llama-cpp for GGUF or with `quantization`, else
-                  transformers.'
+                description: 'The engine. Default: auto, which is llama-cpp for GGUF, `quantization` or `sharding`,
+                  else transformers.'
                 enum:
                 - auto
                 - llama-cpp
                 - transformers
+                - sidecar
+                - remote
                 type: string
               quantization:
                 pattern: ^[A-Za-z0-9_]{1,32}$
@@ -322,8 +323,169 @@ spec:
                     maximum: 604800
                     minimum: 1
                     type: integer
+                  disruptionBudget:
+                    description: 'With several replicas, make a PodDisruptionBudget. Turn it off to bring your own.
+                      Default: true.'
+                    type: boolean
                 type: object
                 description: How pods are replaced when the spec changes.
+              sharding:
+                properties:
+                  workers:
+                    description: Pods that share one replica's layers between them.
+                    maximum: 16
+                    minimum: 1
+                    type: integer
+                  resources:
+                    properties:
+                      requests:
+                        description: What each replica is guaranteed. Without a CPU limit, the CPU request sets
+                          the thread count.
+                        type: object
+                        additionalProperties:
+                          minimum: 0
+                          pattern: ^\+?([0-9]+(?:\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]{1,2})?$
+                          x-kubernetes-int-or-string: true
+                      limits:
+                        description: What each replica may use. An `nvidia.com/gpu` limit runs the model on the
+                          GPU.
+                        type: object
+                        additionalProperties:
+                          minimum: 0
+                          pattern: ^\+?([0-9]+(?:\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]{1,2})?$
+                          x-kubernetes-int-or-string: true
+                    type: object
+                    description: Each worker's requests and limits. What is left out is computed from its share.
+                required:
+                - workers
+                type: object
+                description: Spread each replica's layers over worker pods.
+              sidecar:
+                properties:
+                  image:
+                    description: An image of an engine that speaks the OpenAI API.
+                    minLength: 1
+                    type: string
+                  command:
+                    description: As on a container.
+                    items:
+                      type: string
+                    type: array
+                  args:
+                    description: As on a container. `$(MODEL_PATH)` is the weights, and the engine must listen on
+                      `$(HOST)` and `$(PORT)`.
+                    items:
+                      type: string
+                    type: array
+                  port:
+                    description: 'The engine''s port on loopback. Default: 8080.'
+                    maximum: 65535
+                    minimum: 1024
+                    type: integer
+                  env:
+                    description: As on a container.
+                    items:
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                    type: array
+                  resources:
+                    properties:
+                      requests:
+                        description: What each replica is guaranteed. Without a CPU limit, the CPU request sets
+                          the thread count.
+                        type: object
+                        additionalProperties:
+                          minimum: 0
+                          pattern: ^\+?([0-9]+(?:\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]{1,2})?$
+                          x-kubernetes-int-or-string: true
+                      limits:
+                        description: What each replica may use. An `nvidia.com/gpu` limit runs the model on the
+                          GPU.
+                        type: object
+                        additionalProperties:
+                          minimum: 0
+                          pattern: ^\+?([0-9]+(?:\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]{1,2})?$
+                          x-kubernetes-int-or-string: true
+                    type: object
+                    description: 'The engine''s requests and limits. Default: requests for the model, and no limit.'
+                  timeoutSeconds:
+                    description: 'How long the engine may send nothing to any open request before it is restarted.
+                      Default: 300.'
+                    maximum: 86400
+                    minimum: 1
+                    type: integer
+                required:
+                - image
+                type: object
+                x-kubernetes-validations:
+                - message: 'port 8000 is the server''s own: give the engine another'
+                  rule: '!has(self.port) || self.port != 8000'
+                description: 'For the sidecar backend: the engine that runs in the pod.'
+              remote:
+                properties:
+                  upstreams:
+                    description: Providers, in the order in which they are tried.
+                    items:
+                      properties:
+                        url:
+                          description: What an OpenAI client takes as its base address, such as `https://api.openai.com/v1`.
+                          maxLength: 2048
+                          pattern: ^https?://[^/@?#\s]+(/[^?#\s]*)?$
+                          type: string
+                        model:
+                          maxLength: 253
+                          minLength: 1
+                          type: string
+                          description: 'The provider''s name for the model. Default: `spec.model`.'
+                        models:
+                          description: More of this provider's models, which a request may choose by name.
+                          items:
+                            maxLength: 253
+                            minLength: 1
+                            type: string
+                          maxItems: 256
+                          type: array
+                        secretRef:
+                          properties:
+                            name:
+                              description: Name of a Secret in the same namespace.
+                              maxLength: 253
+                              pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                              type: string
+                            key:
+                              maxLength: 253
+                              pattern: ^[A-Za-z0-9_-][A-Za-z0-9_.-]*$
+                              type: string
+                              description: 'The entry that holds the key. Default: the only one.'
+                          required:
+                          - name
+                          type: object
+                          description: A Secret with the provider's API key.
+                      required:
+                      - url
+                      type: object
+                    maxItems: 16
+                    minItems: 1
+                    type: array
+                  retries:
+                    description: 'Further tries for a request that fails before its first byte. Default: 2.'
+                    maximum: 16
+                    minimum: 0
+                    type: integer
+                  healthSeconds:
+                    description: 'How often each upstream is checked. Default: 30.'
+                    maximum: 3600
+                    minimum: 1
+                    type: integer
+                  timeoutSeconds:
+                    description: 'How long an upstream may send nothing. Default: 120.'
+                    maximum: 86400
+                    minimum: 1
+                    type: integer
+                required:
+                - upstreams
+                type: object
+                description: 'For the remote backend: the providers that run the model.'
               resources:
                 properties:
                   requests:
@@ -523,6 +685,21 @@ spec:
             - model
             type: object
             x-kubernetes-validations:
+            - message: model must be hf://org/repo[@revision][/file.gguf], org/repo[:quantization], the http(s)
+                address of a GGUF file, s3://bucket/path, pvc://claim/path, oci://image, or a path that starts with
+                /, ./, ../ or ~/
+              rule: has(self.remote) || self.model.matches(r'^[ \t\r\n]*(?:hf://([A-Za-z0-9][A-Za-z0-9_.-]*/[A-Za-z0-9_][A-Za-z0-9_.-]*)(?:@([^/:\s]+))?(?::([A-Za-z0-9_]+)|/([^\r\n]*))?|([A-Za-z0-9][A-Za-z0-9_.-]*/[A-Za-z0-9_][A-Za-z0-9_.-]*)(?::([A-Za-z0-9_]+))?/?|https?://(?:[^/@?#\s\[\]]+@)?(?:[A-Za-z0-9_.-]+|\[[0-9A-Fa-f:]+\])(?::[0-9]{1,5})?/[^\r\n]+|s3://([A-Za-z0-9][A-Za-z0-9_.-]*)(?:/([^\r\n]*))?|pvc://([a-z0-9](?:[a-z0-9.-]*[a-z0-9])?)(?:/([^\r\n]*))?|oci://(?:((?:[A-Za-z0-9_.-]+|\[[0-9A-Fa-f:]+\])(?::[0-9]{1,5})?)/)?([a-z0-9][a-z0-9_./-]*)(?::([A-Za-z0-9_][A-Za-z0-9_.-]*))?(?:@(sha256:[0-9a-f]{64}))?/?|(?:/|\./|\.\./|~/)[^\r\n]*)[
+                \t\r\n]*$')
+            - message: 'backend: remote and spec.remote go together'
+              rule: has(self.remote) == (has(self.backend) && self.backend == 'remote')
+            - message: 'backend: sidecar and spec.sidecar go together'
+              rule: has(self.sidecar) == (has(self.backend) && self.backend == 'sidecar')
+            - message: sharding needs the llama-cpp backend
+              rule: '!has(self.sharding) || !has(self.backend) || self.backend in [''auto'', ''llama-cpp'']'
+            - message: 'the remote backend has no weights: remove quantization and storage'
+              rule: '!has(self.remote) || !has(self.quantization) && !has(self.storage)'
+            - message: chatTemplate is the other server's business on the remote and sidecar backends
+              rule: '!has(self.chatTemplate) || !has(self.remote) && !has(self.sidecar)'
             - message: 'quantization needs the llama-cpp backend: remove it, or remove backend'
               rule: '!has(self.quantization) || !has(self.backend) || self.backend != ''transformers'''
             - message: chatTemplate must be chatml, plain or Jinja text
@@ -628,6 +805,8 @@ spec:
                     enum:
                     - llama-cpp
                     - transformers
+                    - sidecar
+                    - remote
                     type: string
                   commit:
                     pattern: ^[0-9a-f]{40}$
@@ -696,5 +875,28 @@ spec:
                 - replicas
                 type: object
                 description: What `spec.autoscaling` has decided.
+              shards:
+                items:
+                  properties:
+                    head:
+                      description: The pod that takes the requests.
+                      type: string
+                    worker:
+                      description: The pod that holds these layers.
+                      type: string
+                    node:
+                      description: The worker's node.
+                      type: string
+                    layers:
+                      description: The first and the last, counted from 0.
+                      type: string
+                  required:
+                  - head
+                  - worker
+                  - node
+                  - layers
+                  type: object
+                type: array
+                description: Where a sharded model's layers are.
             type: object
             description: What the operator last saw.

@@ -27,7 +27,9 @@ spec:
       from: {{ toJson .gatewayClients }}
     # Where the Services of sleeping models lead.
     - ports: [{port: 20000, endPort: 29999}]
-      from: {{ toJson .modelClients }}
+      {{- $listed := dict "key" "kubernetes.io/metadata.name" "operator" "In" "values" .modelNamespaces }}
+      {{- $theirs := list (dict "namespaceSelector" (dict "matchExpressions" (list $listed))) }}
+      from: {{ toJson (ternary .modelClients (concat .modelClients $theirs) (empty .modelNamespaces)) }}
     - ports: [{port: control}]
       from: [{podSelector: {{ toJson $operator }}}]
 {{- range .modelNamespaces }}

@@ -17,7 +17,7 @@ from modelserver_serving.api.guards import Guard, check_key, check_origin
 from modelserver_serving.api.inspect import websocket
 from modelserver_serving.api.keys import Keys
 from modelserver_serving.api.routes import PEER_ROUTES, ROUTES
-from modelserver_serving.chat.model import ServedModel
+from modelserver_serving.chat.served import ServedModel
 from modelserver_serving.logs import Recent
 
 

@@ -17,16 +17,15 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from modelserver_core import peers
 from modelserver_core.errors import Refusal
 from modelserver_serving.api.errors import error_response
-from modelserver_serving.chat.generation import Generation
-from modelserver_serving.chat.model import Prompt, ServedModel
 from modelserver_serving.chat.reply import Usage
 from modelserver_serving.chat.request import Options
+from modelserver_serving.chat.served import Generation, Prompt, ServedModel
 from modelserver_serving.chat.trail import Opening, Trail
 from modelserver_serving.logs import Recent
 
 log = logging.getLogger(__name__)
 
-PROBES = ("/livez", "/readyz", "/health", peers.LOAD_PATH)
+PROBES = ("/livez", "/readyz", "/health", peers.LOAD_PATH, peers.ENGINE_PATH)
 _TOKEN_HEADER = peers.TOKEN_HEADER.encode()
 
 
@@ -47,6 +46,7 @@ class Exchange:
     def __init__(self, site: Site, is_from_peer: bool = False) -> None:
         self.site = site
         self.model = site.model
+        self.path = ""
         self.status = 200
         self.id = "req_" + secrets.token_hex(12)
         self.opening = Opening(secrets.token_hex(12), secrets.randbits(63), int(time.time()), site.model.revision)
@@ -98,6 +98,7 @@ class ExchangeMiddleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         ours, theirs = self._site.model.peer_token, dict(scope["headers"]).get(_TOKEN_HEADER, b"")
         exchange = scope["exchange"] = Exchange(self._site, bool(ours and hmac.compare_digest(ours.encode(), theirs)))
+        exchange.path = scope["path"]
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         began, status, finished = time.perf_counter(), None, False

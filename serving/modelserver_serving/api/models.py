@@ -2,11 +2,12 @@
 
 import time
 from datetime import UTC, datetime
-from typing import Literal
+from typing import Literal, NotRequired
 
 from typing_extensions import TypedDict
 
 from modelserver_serving.api.exchange import Exchange
+from modelserver_serving.chat.served import ServedModel
 
 _STARTED = int(time.time())
 
@@ -20,8 +21,8 @@ class Model(TypedDict):
     created: int
     created_at: str
     lifecycle: Literal["active"]
-    context_window: int
-    max_input_tokens: int
+    context_window: NotRequired[int]
+    max_input_tokens: NotRequired[int]
     task: Literal["generate", "embed", "rerank"]
 
 
@@ -35,8 +36,12 @@ class ModelList(TypedDict):
 
 async def get_model(exchange: Exchange) -> Model:
     """Describe this server's model. As on every route, it answers to any name."""
-    name, info = exchange.model.name, exchange.model.info()
-    return {
+    return _described(exchange.model.named(exchange.path.removeprefix("/v1/models/")))
+
+
+def _described(model: ServedModel) -> Model:
+    name, info = model.name, model.info()
+    described: Model = {
         "id": name,
         "object": "model",
         "type": "model",
@@ -45,19 +50,20 @@ async def get_model(exchange: Exchange) -> Model:
         "created": _STARTED,
         "created_at": datetime.fromtimestamp(_STARTED, UTC).isoformat(),
         "lifecycle": "active",
-        "context_window": info.context_length,
-        "max_input_tokens": info.context_length - (info.task == "generate"),
         "task": info.task,
     }
+    if length := info.context_length:
+        described |= {"context_window": length, "max_input_tokens": length - (info.task == "generate")}
+    return described
 
 
 async def list_models(exchange: Exchange) -> ModelList:
-    """List this server's one model."""
-    model = await get_model(exchange)
+    """List this server's model, and those that its providers offer."""
+    models = [_described(exchange.model.named(name)) for name in exchange.model.names]
     return {
         "object": "list",
-        "data": [model],
+        "data": models,
         "has_more": False,
-        "first_id": model["id"],
-        "last_id": model["id"],
+        "first_id": models[0]["id"],
+        "last_id": models[-1]["id"],
     }

@@ -1,4 +1,4 @@
-"""Routes for the gateway and the operator alone."""
+"""Routes for the gateway, the operator and the kubelet alone."""
 
 from collections.abc import AsyncIterator
 
@@ -19,17 +19,25 @@ class LoadQuery(Wire):
 
 async def load(query: LoadQuery, exchange: Exchange) -> Response:
     _check_peer(exchange)
-    site, info = exchange.site, exchange.model.info()
+    site, model = exchange.site, exchange.model
+    info = model.info() if model.ready.is_set() and not model.problem else None
+    failures = (f"{item['url']}: {item['last_error']}" for item in model.details().get("upstreams", ()))
     unseen = 0 if query.after is None else max(0, site.prefixes_seen - query.after)
     report = peers.Load(
         requests=exchange.model.open_requests,
         begun=site.begun,
-        slots=info.concurrency,
-        cache_tokens=info.cache_tokens,
+        slots=info.concurrency if info else 1,
+        cache_tokens=info.cache_tokens if info else 0,
+        shards=info.layout.shards if info else [],
+        trouble="; ".join(failures)[:600] if model.state == "unavailable" else None,
         prefixes=list(site.prefixes)[-unseen:] if unseen else [],
         prefixes_seen=site.prefixes_seen,
     )
     return Response(report.model_dump_json(), media_type="application/json")
+
+
+async def engine(exchange: Exchange) -> Response:
+    return Response(status_code=503 if exchange.model.is_hung else 200)
 
 
 async def generate(body: GenerateMessage, exchange: Exchange) -> EventStream:

@@ -58,6 +58,7 @@ class Route:
             body = await _posted(request) if self.method == "POST" else msgspec.json.encode(dict(request.query_params))
             is_small = len(body) <= _SMALL_BODY_BYTES
             arguments.append(parse(body, kind) if is_small else await asyncio.to_thread(parse, body, kind))
+            exchange.model = exchange.model.named(getattr(arguments[0], "model", ""))
         reply = await self.handler(*arguments, exchange)
         if isinstance(reply, Response):
             return reply
@@ -112,4 +113,8 @@ ROUTES = (
     Route("GET", "/readyz", health.readyz),
     Route("GET", "/logs", health.logs),
 )
-PEER_ROUTES = (Route("GET", peers.LOAD_PATH, peer.load), Route("POST", peers.SOCKET_PATH, peer.generate))
+PEER_ROUTES = (
+    Route("GET", peers.LOAD_PATH, peer.load),
+    Route("GET", peers.ENGINE_PATH, peer.engine),
+    Route("POST", peers.SOCKET_PATH, peer.generate),
+)

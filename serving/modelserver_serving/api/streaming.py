@@ -46,7 +46,7 @@ class EventStream(Response):
         headers = [*_HEADERS, (peers.TRAIL_HEADER.encode(), b"1")] if trail else _HEADERS
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         if trail:
-            await write("open", b"", msgspec.json.encode(exchange.opening))
+            await write("open", b"", msgspec.json.encode(exchange.opening) if exchange.model.can_resume else b"")
         heartbeat = asyncio.create_task(self._beat(lambda: write("ping", b": ping\n\n")))
         try:
             async for frame in self._frames:
@@ -57,7 +57,9 @@ class EventStream(Response):
                     await write("frame", frame, trail.take() if trail else b"")
         except Refusal as refusal:
             exchange.outcome, last = refusal.code, self._on_failure(refusal)
-            if trail and isinstance(refusal, Unavailable):  # With no end mark, the gateway asks another replica.
+            if (
+                trail and exchange.model.can_resume and isinstance(refusal, Unavailable)
+            ):  # With no end mark, the gateway asks another replica.
                 return await send({"type": "http.response.body"})
         except Exception:
             failure = exchange.unexpected_failure()

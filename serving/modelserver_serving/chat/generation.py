@@ -8,7 +8,8 @@ import msgspec
 
 from modelserver_core.errors import Refusal, Unavailable
 from modelserver_serving.chat.decoding import Decoder, TokenBytes
-from modelserver_serving.chat.reply import Answer, Update, Usage
+from modelserver_serving.chat.reply import Update, Usage
+from modelserver_serving.chat.served import Generation
 from modelserver_serving.chat.trail import Trail
 from modelserver_serving.engine import messages as m
 from modelserver_serving.engine.supervisor import Supervisor
@@ -29,7 +30,7 @@ class Choice:
     """Several choices of one prompt pay for it once."""
 
 
-class Generation:
+class EngineGeneration(Generation):
     """Starts when made, and must be closed."""
 
     def __init__(
@@ -75,7 +76,6 @@ class Generation:
         self._open.clear()
 
     async def updates(self) -> AsyncIterator[Update]:
-        """Raises Refusal if the engine gives up on a choice."""
         while self._open:
             event = await self._events.get()
             self._replayed -= 1
@@ -83,12 +83,6 @@ class Generation:
                 if self._trail and self._replayed < 0 and isinstance(event, m.PromptScored | m.Token | m.Finished):
                     self._trail.record(event, choice.index)
                 yield self._update(choice, event)
-
-    async def answers(self) -> list[Answer]:
-        answers = [Answer() for _ in range(self.size)]
-        async for update in self.updates():
-            answers[update.choice].add(update)
-        return answers
 
     def _receive(self, event: m.Event) -> None:
         self.started.set()

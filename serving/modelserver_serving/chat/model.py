@@ -1,42 +1,30 @@
-"""The model as the protocols see it. Everything that can be refused is, before a reply begins."""
+"""The model that our own engine computes. Everything that can be refused is, before a reply begins."""
 
 import asyncio
-import hashlib
 from collections.abc import AsyncIterator, Sequence
+from concurrent.futures import Future
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from dataclasses import replace
+from typing import Any
 
-from modelserver_core import __version__, peers
-from modelserver_core.errors import Refusal, Unavailable
+from modelserver_core.errors import Refusal
 from modelserver_core.resource import ModelServer, Task
 from modelserver_core.status import Failure, Problem
 from modelserver_serving.chat.decoding import Decoder, TokenBytes
-from modelserver_serving.chat.generation import Choice, Generation, engine_refusal
-from modelserver_serving.chat.prompting import Prompter, Reading
+from modelserver_serving.chat.generation import Choice, EngineGeneration, engine_refusal
+from modelserver_serving.chat.prompting import Prompter
 from modelserver_serving.chat.reply import Usage
 from modelserver_serving.chat.request import Conversation, Options
+from modelserver_serving.chat.served import Generation, Prompt, ServedModel, State, first, queue_timeout
 from modelserver_serving.chat.trail import Trail, resumed
 from modelserver_serving.engine import messages as m
-from modelserver_serving.engine.child import Child
+from modelserver_serving.engine.chain import Chain
+from modelserver_serving.engine.child import Start
 from modelserver_serving.engine.supervisor import EngineError, Supervisor
-
-T = TypeVar("T")
 
 MAX_CHOICES = 2048
 MAX_PROMPT_TOKENS = 2**22
 MAX_ALTERNATIVES = 2_000_000
-_ROUTES = {"generate": "/v1/chat/completions", "embed": "/v1/embeddings", "rerank": "/v1/rerank"}
-
-
-@dataclass(frozen=True)
-class Prompt:
-    tokens: list[int]
-    reading: Reading = Reading()
-
-
-def _first(*values: T | None) -> T:
-    return next(value for value in values if value is not None)
 
 
 def _too_long(count: str, limit: int) -> Refusal:
@@ -47,27 +35,57 @@ def _too_long(count: str, limit: int) -> Refusal:
     )
 
 
-class ServedModel:
-    def __init__(self, resource: ModelServer) -> None:
-        self.name = resource.served_name
-        self.spec = resource.spec
-        self.peer_token = peers.token(resource.metadata.uid) if resource.metadata.uid else None
-        described = __version__ + resource.model_dump_json(include={"spec", "status"})
-        self.revision = hashlib.sha256(described.encode()).hexdigest()[:16]
-        """Covers the weights, the template and the code, which must all be the same for an answer to go on."""
+class EngineModel(ServedModel):
+    can_resume = True
+
+    def __init__(self, resource: ModelServer, started: Future[Start], chain: Chain | None) -> None:
+        super().__init__(resource)
         self.engine: Supervisor | None = None
-        self.ready = asyncio.Event()
-        self.problem: Problem | None = None
-        """Why it has given up."""
+        self._started = started
+        self._chain = chain
         self._scoring = 0
 
     @property
     def open_requests(self) -> int:
         return self._scoring + (self.engine.generations if self.engine else 0)
 
-    async def run(self, engine: Supervisor, child: Child) -> None:
-        """Serve until there is a `problem`."""
-        self.engine = engine
+    @property
+    def state(self) -> State:
+        if self.problem:
+            return "failed"
+        if not self.ready.is_set() or self.engine is None:
+            return "loading"
+        return "ok" if self.engine.state == "ready" and (self._chain is None or self._chain.is_whole) else "restarting"
+
+    @property
+    def tokens(self) -> TokenBytes:
+        return self._tokens
+
+    def details(self) -> dict[str, Any]:
+        engine = self.engine
+        problem = self.problem or (engine.last_error if engine else None)
+        report: dict[str, Any] = {
+            "restarts": engine.restarts if engine else 0,
+            "last_error": problem and problem.message,
+        }
+        if engine and (info := engine.info):
+            busy = min(engine.running, info.concurrency)
+            report |= {
+                name: getattr(info, name) for name in ("backend", "device", "threads", "context_length", "cache_tokens")
+            }
+            report |= {"slots": {"total": info.concurrency, "busy": busy}, "queue": engine.generations - busy}
+            shards = [{"worker": address, "layers": f"{low}-{high}"} for address, low, high in info.layout.shards]
+            report |= {"shards": shards} if shards else {}
+        return report
+
+    def end_answers(self, message: str) -> None:
+        if self.engine:
+            self.engine.fail_all(message)
+
+    async def run(self) -> None:
+        launcher, child = self._started.result()
+        assert launcher is not None
+        self.engine = engine = Supervisor(launcher, self._chain)
         preparing = asyncio.create_task(self._prepare(engine))
         supervising = asyncio.create_task(engine.run(child))
         try:
@@ -87,23 +105,13 @@ class ServedModel:
                 self._prompter = await asyncio.to_thread(Prompter, vocabulary, self.spec)
             except Failure as failure:
                 return failure.problem
-            self.tokens = TokenBytes(vocabulary)
+            self._tokens = TokenBytes(vocabulary)
         self.ready.set()
         return None
 
-    def info(self, task: Task | None = None) -> m.ModelInfo:
-        """Refuses unless the model is loaded and, if one is named, does that task."""
-        if self.problem or not self.ready.is_set():
-            state = "has failed and is being restarted" if self.problem else "is still loading"
-            raise Unavailable(f"The model {state}. Try again shortly.", "model_not_ready", 503)
+    def _info(self, task: Task | None) -> m.ModelInfo:
         assert self.engine is not None and self.engine.info is not None
-        info = self.engine.info
-        if task and info.task != task:
-            raise Refusal(
-                f"This model's task is {info.task}, so it cannot {task}: call {_ROUTES[info.task]}.",
-                "wrong_task",
-            )
-        return info
+        return self.engine.info
 
     async def call(self, kind: type[m.Call], *arguments: Any) -> Any:
         self.info()
@@ -120,10 +128,6 @@ class ServedModel:
             return await self.call(kind, *arguments)
         finally:
             self._scoring -= 1
-
-    def _check_queue(self, open_requests: int) -> None:
-        if open_requests >= self.info().concurrency + self.spec.limits.max_queue:
-            raise Refusal("Too many requests are waiting for this model. Try again shortly.", "queue_full", 429)
 
     async def chat_prompt(self, conversation: Conversation, counting: bool = False) -> Prompt:
         self.info("generate")
@@ -158,22 +162,20 @@ class ServedModel:
     async def generate(
         self, prompts: Sequence[Prompt], options: Options, usage: Usage, seed: int, trail: Trail | None
     ) -> AsyncIterator[Generation]:
-        """Choice `i * n + j` is sample `j` of prompt `i`. Leaving the block cancels what still runs."""
         info, limits = self.info("generate"), self.spec.limits
         assert self.engine is not None
         self._check(prompts, options, info.context_length)
         self._check_queue(self.engine.generations)
-        choices = self._choices(prompts, options, _first(options.seed, seed))
+        choices = self._choices(prompts, options, first(options.seed, seed))
         if trail and trail.past:
             choices = await self._resumed(choices, trail)
-        generation = Generation(self.engine, self.tokens, choices, usage, trail)
+        generation = EngineGeneration(self.engine, self.tokens, choices, usage, trail)
         try:
             if limits.queue_seconds:
                 try:
                     await asyncio.wait_for(generation.started.wait(), limits.queue_seconds)
                 except TimeoutError:
-                    message = f"The request waited {limits.queue_seconds:g} s for its turn. Try again shortly."
-                    raise Refusal(message, "queue_timeout", 429) from None
+                    raise queue_timeout(limits.queue_seconds) from None
             yield generation
         finally:
             generation.close()
@@ -210,22 +212,8 @@ class ServedModel:
 
     def _max_tokens(self, prompt: Prompt, options: Options) -> int:
         room = self.info().context_length - len(prompt.tokens)
-        wanted = _first(options.max_tokens, self.spec.defaults.max_tokens, room)
+        wanted = first(options.max_tokens, self.spec.defaults.max_tokens, room)
         return min(wanted, room, self.spec.limits.max_tokens or room)
-
-    def sampling(self, options: Options, seed: int = 0) -> m.Sampling:
-        defaults = self.spec.defaults
-        return m.Sampling(
-            seed=seed,
-            temperature=_first(options.temperature, defaults.temperature, 1.0),
-            top_p=_first(options.top_p, defaults.top_p, 1.0),
-            top_k=_first(options.top_k, defaults.top_k, 0),
-            min_p=_first(options.min_p, defaults.min_p, 0.0),
-            presence_penalty=options.presence_penalty,
-            frequency_penalty=options.frequency_penalty,
-            repetition_penalty=options.repetition_penalty,
-            logit_bias=options.logit_bias,
-        )
 
     def _choices(self, prompts: Sequence[Prompt], options: Options, seed: int) -> list[Choice]:
         assert self.engine is not None

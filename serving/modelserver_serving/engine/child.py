@@ -1,15 +1,18 @@
 """Starts an engine process. Kept light, so that the model can load while the API is still importing."""
 
+import json
 import os
 import re
 import socket
 import subprocess
 import sys
 import threading
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from modelserver_core.resource import Spec
+from modelserver_core.sizing import Worker
 
 _DEFAULTS = {
     # torch asks for the user's name, and an arbitrary UID has none.
@@ -59,9 +62,9 @@ class Launcher:
     source: Path | None = None
     module: str = "modelserver_serving.engine.process"
 
-    def start(self) -> Child:
+    def start(self, workers: Sequence[Worker] = ()) -> Child:
         ours, theirs = socket.socketpair()
-        arguments = [str(theirs.fileno()), self.backend, str(self.path), str(self.source or "")]
+        arguments = [str(theirs.fileno()), self.backend, str(self.path), str(self.source or ""), json.dumps(workers)]
         with theirs:
             process = subprocess.Popen(
                 [sys.executable, "-P", "-m", self.module, *arguments],
@@ -76,3 +79,7 @@ class Launcher:
         with process.stdin:
             process.stdin.write(self.spec.model_dump_json(exclude_unset=True, exclude={"pod"}).encode())
         return Child(process, ours)
+
+
+Start = tuple[Launcher | None, Child | None]
+"""A sharded model has no engine until its workers answer, and another server's model has neither."""

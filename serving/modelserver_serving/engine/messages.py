@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from modelserver_serving.runners.layout import Layout
 from modelserver_serving.runners.vocabulary import Vocabulary
 
 HEADER = struct.Struct("<I")
@@ -87,6 +88,7 @@ class ModelInfo(_Message, frozen=True):
     concurrency: int
     cache_tokens: int
     vocabulary: Vocabulary | None
+    layout: Layout = Layout()
 
 
 class Fatal(_Message, frozen=True):

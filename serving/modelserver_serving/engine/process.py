@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import importlib
+import json
 import logging
 import os
 import socket
@@ -10,9 +11,11 @@ import sys
 import threading
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO, NoReturn
 
+from modelserver_core import sizing
 from modelserver_core.resource import Spec
 from modelserver_core.status import Failure
 from modelserver_serving.engine import messages as m
@@ -59,7 +62,7 @@ class Channel(logging.Handler):
                 time.sleep(1)
 
 
-def main(descriptor: str, backend: str, path: str, source: str) -> None:
+def main(descriptor: str, backend: str, path: str, source: str, chain: str) -> None:
     channel = Channel(int(descriptor))
     spec = Spec.model_validate_json(sys.stdin.buffer.read())
     logging.basicConfig(handlers=[channel], format="%(message)s", level=logging.WARNING)
@@ -70,7 +73,7 @@ def main(descriptor: str, backend: str, path: str, source: str) -> None:
         threading.Thread(target=duty, args=(workers,), daemon=True).start()
 
     try:
-        allowance = measure(spec)
+        allowance = replace(measure(spec), workers=tuple(sizing.Worker(*item) for item in json.loads(chain)))
         load = importlib.import_module(_BACKENDS[backend]).load
         model: Model = load(spec, Path(path), Path(source) if source else None, allowance)
         workers.append(Worker(model, spec, channel.send))

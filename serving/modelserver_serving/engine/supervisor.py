@@ -15,6 +15,7 @@ import psutil
 
 from modelserver_core.status import Problem
 from modelserver_serving.engine import messages as m
+from modelserver_serving.engine.chain import LOST, Chain
 from modelserver_serving.engine.child import Child, Launcher
 from modelserver_serving.engine.watchdog import Watchdog
 from modelserver_serving.runners.machine import oom_kills
@@ -74,7 +75,7 @@ class _Connection(asyncio.Protocol):
 
 
 class Supervisor:
-    def __init__(self, launcher: Launcher) -> None:
+    def __init__(self, launcher: Launcher, chain: Chain | None = None) -> None:
         self.state: Literal["loading", "ready", "restarting", "failed"] = "loading"
         self.info: m.ModelInfo | None = None
         self.loaded = asyncio.Event()
@@ -84,6 +85,7 @@ class Supervisor:
         self.generations = 0
         """Generations that are running or waiting."""
         self._launcher = launcher
+        self._chain = chain
         self._open: dict[int, _Open] = {}
         self._unsent: deque[int] = deque()
         self._on_trial = _NOBODY
@@ -132,11 +134,15 @@ class Supervisor:
         assert isinstance(reply, m.Result)
         return reply.value
 
-    async def run(self, child: Child) -> Problem:
+    async def run(self, child: Child | None) -> Problem:
         """Supervise `child` and its successors. Returns, with the cause, only on giving up."""
         failed_restarts = 0
         while True:
-            self.last_error = await self._attend(child)
+            self.last_error, child = await self._attend(child or await self._start()), None
+            if self.last_error.reason == "ChainChanged":  # No fault of the engine's, or of a request's.
+                log.warning("%s Building the chain anew.", self.last_error.message)
+                self.state, self.restarts = "restarting", self.restarts + 1
+                continue
             has_worked = self.state == "ready" and asyncio.get_running_loop().time() >= self._unproven_until
             failed_restarts = 0 if has_worked else failed_restarts + 1
             # A model that has never loaded will not load on a second try either.
@@ -150,7 +156,11 @@ class Supervisor:
             self.state = "restarting"
             self.restarts += 1
             await asyncio.sleep(failed_restarts)
-            child = self._launcher.start()
+
+    async def _start(self) -> Child:
+        if self._chain is None:
+            return self._launcher.start()
+        return self._launcher.start(await self._chain.assemble(self.info.layout.needs if self.info else ()))
 
     async def _attend(self, child: Child) -> Problem:
         self._cause, self._watchdog, kills = None, Watchdog(), oom_kills()
@@ -170,6 +180,8 @@ class Supervisor:
         if code == -signal.SIGKILL and oom_kills() > kills:
             self.ran_out_of_memory.set()
             return OUT_OF_MEMORY
+        if self._chain and await self._chain.has_lost_one():
+            return LOST
         return self._cause or _exit_problem(code, await asyncio.to_thread(child.last_words))
 
     async def _watch(self, child: Child) -> None:
@@ -178,8 +190,12 @@ class Supervisor:
             while True:
                 await asyncio.sleep(1)
                 read = process.io_counters().read_bytes if hasattr(process, "io_counters") else 0
-                if verdict := self._watchdog.verdict(sum(process.cpu_times()[:4]), read):
-                    self._cause = Problem.of("EngineHung", verdict)
+                change = await self._chain.check() if self._chain else None
+                # A head only waits while its workers compute.
+                work = sum(process.cpu_times()[:4]) + (self._chain.cpu_seconds if self._chain else 0)
+                verdict = self._watchdog.verdict(work, read)
+                if cause := change or (verdict and Problem.of("EngineHung", verdict)):
+                    self._cause = cause
                     child.process.kill()
 
     def _deliver(self, reports: list[m.Report]) -> None:

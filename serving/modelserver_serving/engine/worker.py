@@ -67,7 +67,7 @@ class Worker:
                     raise Failure("LoadFailed", f"The model loaded but does not work. {event.message}")
         self._scheduler.cache.clear()
         sizes = shape.context_length, shape.concurrency, shape.cache_tokens
-        return m.ModelInfo(backend, model.task, model.device, threads, *sizes, table)
+        return m.ModelInfo(backend, model.task, model.device, threads, *sizes, table, model.layout)
 
     def receive(self, commands: list[m.Command]) -> None:
         """Called on the reading thread, which must never be kept waiting."""

@@ -1,13 +1,14 @@
 """What the engine needs from a model library."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from modelserver_core.sizing import Shape
+from modelserver_serving.runners.layout import Layout
 from modelserver_serving.runners.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
@@ -91,6 +92,7 @@ class Generator:
     tokenizer: Tokenizer
     device: str
     task: Literal["generate"] = "generate"
+    layout: Layout = field(default_factory=Layout)
 
 
 @dataclass(frozen=True)

@@ -35,6 +35,7 @@ def resolve(spec: Spec) -> Resolution:
             parameters=sum(count["parameters"] for count in counts),
             largest_tensor=max((count["largest"] for count in counts), default=0),
             converts=selection.action == "convert",
+            parts=len(tensors) if selection.action == "serve-gguf" else 1,
             node_cores=psutil.cpu_count(logical=False) or 1,
             node_has_bfloat16=_has_bfloat16(),
         )

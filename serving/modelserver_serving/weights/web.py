@@ -1,7 +1,6 @@
 """HTTP for every source: trust, patience, and failures in words that hold no credential."""
 
 import contextlib
-import email.utils
 import functools
 import logging
 import os
@@ -15,6 +14,7 @@ import httpx2
 
 from modelserver_core.names import CA_VARIABLE
 from modelserver_core.reference import UrlReference
+from modelserver_core.retry import retry_after
 from modelserver_core.status import Failure
 
 log = logging.getLogger(__name__)
@@ -144,7 +144,7 @@ def understanding(what: object) -> Iterator[None]:
 def _check(address: Address, reply: httpx2.Response) -> None:
     status = reply.status_code
     if status in (408, 429) or status >= 500:
-        raise Interrupted(f"the server answered {status}", _retry_after(reply.headers.get("Retry-After", "")))
+        raise Interrupted(f"the server answered {status}", retry_after(reply.headers, _LONGEST_RETRY_AFTER))
     if status in (401, 403):
         raise Refused("AccessDenied", f"{address} answered {status}: {address.remedy}.", reply)
     if status == 412:
@@ -159,9 +159,3 @@ def changed(source: object) -> Failure:
         f"{source} has changed since it was resolved. To serve the new files, set the ModelServer's annotation "
         "modelserver.dev/refresh to a new value (for `run`, start it again).",
     )
-
-
-def _retry_after(value: str) -> float:
-    date = email.utils.parsedate_tz(value)
-    seconds = int(value) if value.isdecimal() else email.utils.mktime_tz(date) - time.time() if date else 0
-    return min(seconds, _LONGEST_RETRY_AFTER)

@@ -39,7 +39,8 @@ def sandbox(hub_folder):
     with contextlib.ExitStack() as cleanup:
         # In /tmp for a short path: a socket's name holds about a hundred bytes.
         state = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="k8s-", dir="/tmp")))
-        _make_pause_image(state)
+        sleeping = ["--entrypoint", '["/busybox", "sleep", "2147483647"]']
+        _make_image(state, state / "pause.tar", "localhost/pause:1", {"/busybox": shutil.which("busybox")}, sleeping)
         for node in range(1, NODES + 1):
             (state / f"node{node}").mkdir()
             cgroups = [cleanup.enter_context(_cgroup(path)) for path in _own_cgroups(f"{state.name}-{node}")]
@@ -62,12 +63,7 @@ def sandbox(hub_folder):
         cluster.hub = cleanup.enter_context(cluster.inside(Hub, hub_folder, HOST))
         cluster.hub_endpoint = cluster.hub.url
         for image in ("operator", "serving"):
-            load = ["--namespace", "k8s.io", "images", "import", ROOT / f"dist/{image}.tar"]
-            loads = [
-                subprocess.Popen(["ctr", "--address", path, *load], stdout=log)
-                for path in state.glob("*/containerd.sock")
-            ]
-            assert [process.wait() for process in loads] == [0] * NODES
+            _import(state, ROOT / f"dist/{image}.tar")
         yield cluster
 
 
@@ -110,12 +106,30 @@ def _cgroup(path):
         )
 
 
-def _make_pause_image(state):
+def load_image(cluster, name, files, settings):
+    """Make an image of these files, each given by its path inside, and put it on every node."""
+    state = cluster.kubeconfig.parent
+    _make_image(state, state / "extra.tar", name, files, settings)
+    _import(state, state / "extra.tar")
+
+
+def _import(state, archive):
+    load = ["--namespace", "k8s.io", "images", "import", archive]
+    loads = [
+        subprocess.Popen(["ctr", "--address", path, *load], stdout=subprocess.DEVNULL)
+        for path in state.glob("*/containerd.sock")
+    ]
+    assert [process.wait() for process in loads] == [0] * NODES
+
+
+def _make_image(state, archive, name, files, settings):
     def buildah(*arguments):
         command = ["buildah", "--root", state / "buildah", "--storage-driver", "vfs", *arguments]
         return subprocess.run(command, check=True, capture_output=True, text=True).stdout.strip()
 
     container = buildah("from", "scratch")
-    buildah("copy", container, shutil.which("busybox"), "/busybox")
-    buildah("config", "--entrypoint", '["/busybox", "sleep", "2147483647"]', container)
-    buildah("commit", container, f"docker-archive:{state}/pause.tar:localhost/pause:1")
+    for inside, file in files.items():
+        buildah("copy", container, Path(file).resolve(), inside)
+    buildah("config", *settings, container)
+    archive.unlink(missing_ok=True)
+    buildah("commit", container, f"docker-archive:{archive}:{name}")

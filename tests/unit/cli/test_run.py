@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.support.manifests import manifest
+from tests.support.manifests import REMOTE, manifest
 
 
 def run(tmp_path, *arguments, document=None):
@@ -25,6 +25,8 @@ def run(tmp_path, *arguments, document=None):
         ({"modle": "x"}, "standard input: unknown field spec.modle"),
         ({"model": "/no/such.gguf"}, "/no/such.gguf does not exist"),
         ({"auth": {"secretRef": {"name": "keys"}}}, "--api-keys"),
+        ({"backend": "remote", "remote": REMOTE}, "--secrets"),
+        ({"backend": "sidecar", "sidecar": {"image": "engine:1"}}, "--engine"),
     ],
 )
 def test_mistake_ends_with_a_message(tmp_path, spec, message):

@@ -13,7 +13,7 @@ import pytest
 from aiohttp import web
 
 from modelserver_core import peers
-from modelserver_gateway import holding, keys, relay
+from modelserver_gateway import catalog, holding, keys, memory, relay
 from modelserver_gateway.catalog import Catalog, Facts
 from modelserver_gateway.front import Front
 from modelserver_gateway.server import Server
@@ -44,7 +44,7 @@ async def site(tmp_path, monkeypatch):
             if request.method == "GET":
                 return web.Response()
             site.seen.append((request.headers, await request.read()))
-            if request.headers.get("authorization") not in (None, "Bearer models-own"):
+            if request.headers.get("authorization") not in (None, "Bearer none", "Bearer models-own"):
                 return web.json_response({}, status=401)
             if site.script:
                 return await site.script.pop(0)(request)
@@ -255,3 +255,24 @@ async def test_stream_that_outlasts_the_drain_ends_with_an_error(site):
     async with http.stream("POST", CHAT, json=ASK) as reply:
         site.stop.set()
         assert b"gateway is stopping" in await reply.aread()
+
+
+async def test_port_of_a_model_that_is_awake_serves_nobody(site, monkeypatch):
+    monkeypatch.setattr(catalog, "_STRAGGLER_SECONDS", 0)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    status = {"readyReplicas": 1, "autoscaling": {"wakePort": port, "replicas": 1}}
+    site.catalog.put(facts("awake", "unlisted", status, autoscaling={})).set_replicas(site.replicas)
+    await (http := await site.start()).get("/livez")
+    assert ((await http.post(f"http://127.0.0.1:{port}{CHAT}", json=ASK)).status_code, site.seen) == (503, [])
+
+
+async def test_one_models_large_requests_leave_room_for_the_others(site, monkeypatch):
+    monkeypatch.setattr(memory, "MODEL_BYTES", 1500)
+    site.catalog.put(facts("asleep", autoscaling={}))
+    http, large = await site.start(hold_seconds=2), {"prompt": "a" * 1000}
+    held = asyncio.create_task(http.post(CHAT, json=large | {"model": "asleep"}))
+    await until(lambda: site.front.holding.report().models)
+    assert "no room" in (await http.post(CHAT, json=large | {"model": "asleep"})).text
+    assert (await http.post(CHAT, json=large | {"model": "open"})).status_code == 200
+    await held

@@ -31,13 +31,17 @@ def test_requests_that_end_between_readings_keep_it_awake():
 
 
 def test_it_does_not_sleep_while_it_starts_or_with_nothing_to_wake_it():
-    assert course([Reading(is_unsure=True)] * 200 + [IDLE] * 70) == [(259, 0)]
+    assert course([Reading(is_starting=True)] * 200 + [IDLE] * 70) == [(259, 0)]
     assert course([IDLE] * 200, may_sleep=False) == []
 
 
 def test_waking_by_an_unproven_key_is_not_activity():
-    starting = [Reading(is_unsure=True)] * 30
-    knock = Reading(is_knocked=True, is_unsure=True)
+    starting = [Reading(is_starting=True)] * 30
+    knock = Reading(is_knocked=True, is_starting=True)
     assert course([knock, *starting, *[IDLE] * 90], start=0) == [(0, 1), (45, 0)]
-    allowed = Reading(is_active=True, is_knocked=True, is_unsure=True)
+    allowed = Reading(is_active=True, is_knocked=True, is_starting=True)
     assert course([allowed, *starting, *[IDLE] * 90], start=0) == [(0, 1), (90, 0)]
+
+
+def test_missed_reading_delays_a_scale_down_only_while_it_lasts():
+    assert course(([IDLE] * 59 + [Reading(is_blind=True)] * 3) * 3, start=4) == [(62, 0)]

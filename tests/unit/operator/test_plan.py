@@ -120,7 +120,7 @@ def test_old_pods_keep_it_ready_while_it_rolls():
 def test_status_is_the_same_a_day_later():
     observed = running(READY)
     first, conditions = status_of(observed)
-    observed.resource["status"] = first.model_dump(mode="json")
+    observed.resource["status"] = first.model_dump(mode="json", exclude_none=True)
     assert status_of(replace(observed, now=NOW + 86400))[0] == first
     assert (first.resolved.backend, first.url, conditions["Progressing"].status) == (
         "llama-cpp",

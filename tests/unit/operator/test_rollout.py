@@ -177,3 +177,29 @@ def test_events_mark_changes_only():
     assert events.transitions(observed.resource, status) == []
     broken = status_of(with_pod(observed, crashed(0), "0"))[0]
     assert events.transitions(observed.resource, broken) == [("Warning", "EngineCrashed", "its own words")]
+
+
+def test_in_place_waits_for_a_pod_that_loads_while_another_has_no_room():
+    in_place = passed(with_pod(passed(on_trial(CROWDED, servedName="new"), 180), {}, "loading"))
+    assert runs(passed(in_place, 600)) == template(servedName="new")
+
+
+def test_pod_that_never_leaves_a_lost_node_does_not_put_off_the_decision():
+    observed = with_pod(on_trial(CROWDED, servedName="new"), {}, "lost")
+    observed.labelled_pods[-1]["metadata"]["deletionTimestamp"] = datetime.fromtimestamp(NOW - 60, UTC).isoformat()
+    assert unavailable(passed(observed, 180)) == 1
+
+
+@pytest.mark.parametrize(("pulls", "name"), [(2, "new"), (3, None)])
+def test_image_gets_three_pulls_however_long_they_take(pulls, name):
+    pulling = {"initContainerStatuses": [{"name": "fetch", "state": {"waiting": {"reason": "ImagePullBackOff"}}}]}
+    event = {"involvedObject": {"uid": "new"}, "message": "Failed to pull image", "count": pulls}
+    assert runs(passed(replace(on_trial(pulling, servedName="new"), warnings=[event]), 900)) == template(
+        servedName=name
+    )
+
+
+def test_raise_is_the_same_with_the_node_cache():
+    settings = {"nodeCachePath": "/cache"}
+    raised = passed(with_pod(passed(running(), **settings), crashed(0, "OOMKilled")), **settings)
+    assert runs(passed(raised, **settings)) == runs(raised)

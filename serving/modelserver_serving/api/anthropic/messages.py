@@ -12,8 +12,8 @@ from modelserver_serving.api.blocks import Block, Blocks, Step, blocks_of
 from modelserver_serving.api.exchange import Exchange
 from modelserver_serving.api.streaming import EventStream, event
 from modelserver_serving.api.wire import Json
-from modelserver_serving.chat.generation import Generation
 from modelserver_serving.chat.reply import Ending, Piece, Usage
+from modelserver_serving.chat.served import Generation
 
 StopReason = Literal["end_turn", "max_tokens", "stop_sequence", "tool_use"]
 _STOP_REASONS: dict[str, StopReason] = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}

@@ -1,6 +1,6 @@
 """/, /health, /livez, /readyz and /logs"""
 
-from typing import Literal, NotRequired
+from typing import Literal, NotRequired, cast
 
 from pydantic import Field
 from typing_extensions import TypedDict
@@ -8,14 +8,26 @@ from typing_extensions import TypedDict
 from modelserver_core import __version__
 from modelserver_serving.api.exchange import Exchange
 from modelserver_serving.api.wire import Wire
-from modelserver_serving.chat.model import ServedModel
-
-State = Literal["ok", "loading", "restarting", "failed"]
+from modelserver_serving.chat.served import State
 
 
 class Slots(TypedDict):
     total: int
     busy: int
+
+
+class Shard(TypedDict):
+    worker: str
+    layers: str
+
+
+class Upstream(TypedDict):
+    url: str
+    state: Literal["starting", "healthy", "resting", "dead"]
+    requests: int
+    errors: int
+    age_seconds: int
+    last_error: str | None
 
 
 class Probe(TypedDict):
@@ -33,6 +45,8 @@ class Health(Probe):
     queue: NotRequired[int]
     restarts: NotRequired[int]
     last_error: NotRequired[str | None]
+    shards: NotRequired[list[Shard]]
+    upstreams: NotRequired[list[Upstream]]
 
 
 class Description(TypedDict):
@@ -52,14 +66,6 @@ class Logs(TypedDict):
     returned_lines: int
 
 
-def _state(model: ServedModel) -> State:
-    if model.problem:
-        return "failed"
-    if not model.ready.is_set() or model.engine is None:
-        return "loading"
-    return "ok" if model.engine.state == "ready" else "restarting"
-
-
 async def describe(exchange: Exchange) -> Description:
     """Describe the service."""
     text = "A language model behind the OpenAI and Anthropic APIs. See /docs."
@@ -74,36 +80,23 @@ async def describe(exchange: Exchange) -> Description:
 async def livez(exchange: Exchange) -> Probe:
     """503 once the engine cannot be restarted, which tells Kubernetes to restart the container."""
     exchange.status = 503 if exchange.model.problem else 200
-    return {"status": _state(exchange.model)}
+    return {"status": exchange.model.state}
 
 
 async def readyz(exchange: Exchange) -> Probe:
     """200 only while the model can serve."""
-    exchange.status = 200 if _state(exchange.model) == "ok" else 503
-    return {"status": _state(exchange.model)}
+    exchange.status = 200 if exchange.model.state == "ok" else 503
+    return {"status": exchange.model.state}
 
 
 async def health(exchange: Exchange) -> Health:
     """Like /readyz, with details for callers who have a key."""
     report: Health = {"status": (await readyz(exchange))["status"]}
-    model, engine = exchange.model, exchange.model.engine
-    if not exchange.has_key:
-        return report
-    problem = model.problem or (engine.last_error if engine else None)
-    report |= {"model": model.name, "restarts": engine.restarts if engine else 0}
-    report["last_error"] = problem.message if problem else None
-    if engine and (info := engine.info):
-        busy = min(engine.running, info.concurrency)
-        report |= {
-            "backend": info.backend,
-            "device": info.device,
-            "threads": info.threads,
-            "context_length": info.context_length,
-            "cache_tokens": info.cache_tokens,
-            "slots": {"total": info.concurrency, "busy": busy},
-            "queue": engine.generations - busy,
-        }
-    return report
+    return (
+        cast(Health, {**report, "model": exchange.model.name, **exchange.model.details()})
+        if exchange.has_key
+        else report
+    )
 
 
 async def logs(query: LogsQuery, exchange: Exchange) -> Logs:

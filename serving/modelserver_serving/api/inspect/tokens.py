@@ -8,9 +8,9 @@ from typing_extensions import TypedDict
 
 from modelserver_serving.api.exchange import Exchange
 from modelserver_serving.api.wire import TokenIds, Wire
-from modelserver_serving.chat.model import Prompt
 from modelserver_serving.chat.reply import Scored
 from modelserver_serving.chat.request import Options
+from modelserver_serving.chat.served import Prompt
 from modelserver_serving.engine.messages import Detokenize, Tokenize
 
 

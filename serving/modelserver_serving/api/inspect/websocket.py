@@ -13,7 +13,7 @@ from modelserver_serving.api.exchange import Exchange, log_exchange
 from modelserver_serving.api.inspect.tokens import probabilities
 from modelserver_serving.api.openai.fields import Sampled
 from modelserver_serving.api.wire import Count, Json, parse
-from modelserver_serving.chat.generation import Generation
+from modelserver_serving.chat.served import Generation
 
 _ALTERNATIVES = 5
 
@@ -58,6 +58,7 @@ async def _answer_all(socket: WebSocket, inbox: asyncio.Queue[bytes]) -> None:
 
 
 async def begin(request: GenerateMessage, exchange: Exchange) -> AsyncIterator[Json]:
+    exchange.model = exchange.model.named(request.model)
     options = request.options(max_tokens=request.max_tokens, top_logprobs=_ALTERNATIVES)
     return _replies(await exchange.generate(await exchange.model.text_prompts([request.prompt]), options))
 

@@ -18,8 +18,8 @@ from modelserver_serving.api.openai.fields import (
 )
 from modelserver_serving.api.streaming import EventStream, data
 from modelserver_serving.api.wire import Json
-from modelserver_serving.chat.generation import Generation
 from modelserver_serving.chat.reply import Answer, Piece, Scored
+from modelserver_serving.chat.served import Generation
 
 
 class Function(TypedDict):

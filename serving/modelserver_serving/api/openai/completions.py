@@ -18,10 +18,9 @@ from modelserver_serving.api.openai.fields import (
 )
 from modelserver_serving.api.streaming import EventStream, data
 from modelserver_serving.api.wire import Count, Inputs, TokenIds
-from modelserver_serving.chat.generation import Generation
-from modelserver_serving.chat.model import Prompt, ServedModel
 from modelserver_serving.chat.reply import Answer, Ending
 from modelserver_serving.chat.request import unsupported
+from modelserver_serving.chat.served import Generation, Prompt, ServedModel
 from modelserver_serving.engine.messages import Detokenize
 
 Texts = str | TokenIds | Inputs[str] | Inputs[TokenIds]

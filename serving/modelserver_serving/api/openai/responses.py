@@ -15,7 +15,7 @@ from modelserver_serving.api.openai.fields import ReasoningTokens, TokenLogprob,
 from modelserver_serving.api.openai.responses_request import ResponsesRequest
 from modelserver_serving.api.streaming import EventStream, event
 from modelserver_serving.api.wire import Json
-from modelserver_serving.chat.generation import Generation
+from modelserver_serving.chat.served import Generation
 
 Status = Literal["in_progress", "completed", "incomplete", "failed"]
 _ID_PREFIXES = {"text": "msg_", "reasoning": "rs_", "call": "fc_"}

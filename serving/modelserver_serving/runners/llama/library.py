@@ -11,6 +11,8 @@ from typing import Any
 
 import llama_cpp
 
+from modelserver_core.status import Failure
+
 log = logging.getLogger(__name__)
 
 Handle = Any
@@ -25,6 +27,7 @@ _errors: deque[str] = deque(maxlen=3)
 class Gpu:
     name: str
     free_bytes: int
+    device: Handle
 
 
 def _on_log(level: int, text: bytes, _: object) -> None:
@@ -64,8 +67,25 @@ def gpus() -> list[Gpu]:
         if ggml.ggml_backend_dev_type(device) in _GPU_DEVICES:
             free, total = ctypes.c_size_t(), ctypes.c_size_t()
             ggml.ggml_backend_dev_memory(device, ctypes.byref(free), ctypes.byref(total))
-            found.append(Gpu(ggml.ggml_backend_dev_description(device).decode(), free.value))
+            found.append(Gpu(ggml.ggml_backend_dev_description(device).decode(), free.value, device))
     return found
+
+
+def cpu() -> Handle:
+    ggml = start()
+    ggml.ggml_backend_dev_by_type.restype = ctypes.c_void_p
+    return ggml.ggml_backend_dev_by_type(0)
+
+
+def rpc_function(name: str, prototype: Any) -> Any:
+    """By way of the registry, since a portable build loads the RPC backend as a library of its own."""
+    ggml = start()
+    ggml.ggml_backend_reg_by_name.restype = ggml.ggml_backend_reg_get_proc_address.restype = ctypes.c_void_p
+    if not (registry := ggml.ggml_backend_reg_by_name(b"RPC")):
+        raise Failure("LoadFailed", 'Sharding needs llama-cpp-python built with CMAKE_ARGS="-DGGML_RPC=ON".')
+    return prototype(
+        ggml.ggml_backend_reg_get_proc_address(ctypes.c_void_p(registry), f"ggml_backend_rpc_{name}".encode())
+    )
 
 
 def metadata(model: Handle, key: str) -> str | None:

@@ -9,7 +9,7 @@ from modelserver_core.resource import Spec, Task
 from modelserver_core.sizing import Allowance
 from modelserver_core.status import Failure
 from modelserver_serving.runners.interface import Generator, Model, Scorer
-from modelserver_serving.runners.llama import library
+from modelserver_serving.runners.llama import library, shards
 from modelserver_serving.runners.llama.encoder import LlamaEncoder
 from modelserver_serving.runners.llama.library import Context, Handle
 from modelserver_serving.runners.llama.runner import LlamaRunner
@@ -27,7 +27,7 @@ _POOLINGS = {
 
 def load(spec: Spec, path: Path, source: Path | None, allowance: Allowance) -> Model:
     gpus = library.gpus()
-    if not gpus and (spec.resources.wants_gpu or spec.engine.gpu_layers):
+    if not gpus and not allowance.workers and (spec.resources.wants_gpu or spec.engine.gpu_layers):
         raise Failure(
             "GpuUnavailable",
             "A GPU was asked for, but llama.cpp finds none: use the serving-cuda image, and check the node's driver.",
@@ -35,6 +35,8 @@ def load(spec: Spec, path: Path, source: Path | None, allowance: Allowance) -> M
     on_gpu = bool(gpus) and spec.engine.gpu_layers != 0
     params = llama_cpp.llama_model_default_params()
     params.n_gpu_layers = (spec.engine.gpu_layers or -1) if on_gpu else 0
+    if allowance.workers:
+        shards.place(params, allowance.workers)
     model = llama_cpp.llama_model_load_from_file(bytes(path), params)
     if not model:
         cause = library.last_errors()
@@ -54,6 +56,12 @@ def load(spec: Spec, path: Path, source: Path | None, allowance: Allowance) -> M
         spec, llama_cpp.llama_model_n_head(model), llama_cpp.llama_model_n_swa(model) > 0, owns_gpu
     )
     needs = _needs(model, _params(spec, allowance), tokenizer.size, masks)
+    if allowance.workers:
+        shape, layout = shards.fit(spec, model, needs, masks, allowance.workers)
+        on_gpu = bool(spec.sharding and spec.sharding.resources.wants_gpu)
+        return Generator(
+            LlamaRunner(model, _params(spec, allowance), shape, on_gpu), tokenizer, "workers", layout=layout
+        )
     buffers = sizing.step_bytes(spec, llama_cpp.llama_model_n_embd(model), owns_gpu)
     layers = llama_cpp.llama_model_n_layer(model)
     host_share = max(0, 1 - (spec.engine.gpu_layers or layers) / layers) if owns_gpu else 1

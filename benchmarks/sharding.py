@@ -1,0 +1,36 @@
+"""A sharded model against llama-server with `--rpc`, through the same relays and workers."""
+
+import contextlib
+import dataclasses
+import subprocess
+import sys
+from collections.abc import Iterator
+
+from benchmarks import report
+from benchmarks.contest import contest
+from benchmarks.servers import ours, peers
+from modelserver_cli.listening import listen
+
+_WORKERS = 2
+
+
+@contextlib.contextmanager
+def _worker() -> Iterator[str]:
+    """Just as `run` starts its own."""
+    with listen("127.0.0.1", 0) as listener:
+        command = [sys.executable, "-m", "modelserver_cli", "worker", f"--descriptor={listener.fileno()}"]
+        with subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=[listener.fileno()], stderr=subprocess.DEVNULL):
+            yield f"127.0.0.1:{listener.getsockname()[1]}"
+
+
+def sharding(rounds: int, seed: int) -> str:
+    with contextlib.ExitStack() as stack:
+        addresses = ",".join(stack.enter_context(_worker()) for _ in range(_WORKERS))
+        flags = ["--rpc", addresses, "--n-gpu-layers", "99", "--tensor-split", ",".join("1" * _WORKERS)]
+        rivals = [
+            dataclasses.replace(peer, name=f"{peer.name} --rpc", command=[*peer.command, *flags])
+            for peer in peers("llama-cpp")
+            if peer.name == "llama-server -np 8"
+        ]
+        results = contest(ours("llama-cpp", sharding={"workers": _WORKERS}), rivals, ("single", "batch"), rounds, seed)
+    return report.summary(results)

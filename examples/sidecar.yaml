@@ -1,0 +1,11 @@
+apiVersion: modelserver.dev/v1alpha1
+kind: ModelServer
+metadata:
+  name: sidecar
+spec:
+  model: hf://HuggingFaceTB/SmolLM2-135M-Instruct
+  quantization: q8_0
+  backend: sidecar
+  sidecar:
+    image: ghcr.io/ggml-org/llama.cpp:server
+    args: [--model, $(MODEL_PATH), --host, $(HOST), --port, $(PORT)]

@@ -1,0 +1,1 @@
+"""A sharded model's worker."""

@@ -1,0 +1,1 @@
+"""Models that another server computes: a provider, or an engine beside ours in the pod."""
