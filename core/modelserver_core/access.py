@@ -16,7 +16,7 @@ def offered_keys(headers: Mapping[str, str]) -> list[str]:
     # A browser cannot set a WebSocket's headers, but it can name subprotocols.
     protocols = [name.strip() for name in headers.get("sec-websocket-protocol", "").split(",")]
     if protocols[0] == KEY_SUBPROTOCOL:
-        offered += [unquote(key, "latin-1") for key in protocols[1:2]]
+        offered += [unquote(key, "latin-1") for key in protocols[1:3]]
     return [key for key in offered if key]
 
 

@@ -98,7 +98,9 @@ class Spec(Schema):
         Rule(
             f"model {REFERENCE_FORMS}",
             f"has(self.remote) || self.model.matches(r'{REFERENCE_PATTERN}')",
-            lambda spec: bool(spec.remote or (re.fullmatch(REFERENCE_PATTERN, spec.model, re.ASCII) and spec.reference)),
+            lambda spec: bool(
+                spec.remote or (re.fullmatch(REFERENCE_PATTERN, spec.model, re.ASCII) and spec.reference)
+            ),
         ),
         *(
             Rule(

@@ -77,8 +77,9 @@ class Admission:
     ) -> Call:
         if refusal := origin_refusal(headers, model.facts.origins, loopback_only=False):
             raise refusal
-        is_ours = caller is not None and KEY_HEADER not in headers
-        keys = [] if is_ours else offered_keys(headers)
+        keys = offered_keys(headers)
+        if self._keys and caller and KEY_HEADER not in headers:
+            keys = [key for key in keys if self._keys.find([key]) is None]
         if not model.facts.is_protected:  # Pods that are still rolling may need a key all the same.
             keys = [key for key in keys if key != headers.get(KEY_HEADER)]
         if model.facts.is_protected and not keys:

@@ -63,6 +63,9 @@ class Model:
         self.facts = facts
         self.replicas: dict[str, Replica] = {}
         self.is_deleted = False
+        self.statuses: dict[int, int] = {}
+        self.failovers = 0
+        self.streams_cut = 0
         self._woke_at = -math.inf
         self._changed = asyncio.Event()
 

@@ -4,13 +4,15 @@ import asyncio
 import contextlib
 import logging
 import re
+import time
 from collections import Counter
 from collections.abc import AsyncIterator
+from http import HTTPStatus
 from urllib.parse import quote
 
 from aiohttp import web
 
-from modelserver_core import __version__, errors, peers
+from modelserver_core import __version__, errors, peers, playground
 from modelserver_core.access import EXPOSED_HEADERS, origin_refusal
 from modelserver_core.errors import MAX_BODY_BYTES, Refusal
 from modelserver_gateway import replies, websocket
@@ -19,6 +21,7 @@ from modelserver_gateway.catalog import Catalog, Model
 from modelserver_gateway.holding import Holding
 from modelserver_gateway.keys import Caller
 from modelserver_gateway.memory import Account
+from modelserver_gateway.metrics import Metrics
 from modelserver_gateway.relay import Call, Head, Relay
 from modelserver_gateway.settings import Settings
 from modelserver_gateway.upstream import Upstream
@@ -30,6 +33,7 @@ POSTED = (
     *("/v1/messages", "/v1/messages/count_tokens", "/v1/tokenize", "/v1/detokenize", "/v1/probe_context_slices"),
 )
 _STALL_SECONDS = 60
+_STATUSES = frozenset(HTTPStatus)
 _SOCKET = "/ws/generate"
 _PROBES = ("/livez", "/readyz", "/health")
 _BY_PATH = re.compile(r"/models/([^/]+/[^/]+)(/.*)")
@@ -43,6 +47,8 @@ class Front:
         self.catalog = catalog
         self.admission = Admission(catalog, settings.keys_folder, is_local)
         self.holding = Holding(settings.max_held)
+        self.metrics = Metrics(catalog, self.holding)
+        self.is_local = is_local
         self.upstream = Upstream()
         self.stopping = asyncio.Event()
         self._hold_seconds = settings.hold_seconds
@@ -96,6 +102,8 @@ class _Visit:
         self._woken = woken
         self._account = front.account()
         self._caller: Caller | None = None
+        self._model: Model | None = None
+        self._began = time.perf_counter()
 
     async def route(self) -> web.StreamResponse:
         request, front, model, name = self._request, self._front, self._woken, None
@@ -109,6 +117,11 @@ class _Visit:
             return web.Response(
                 headers={"access-control-allow-methods": "GET, POST", "access-control-allow-headers": asked}
             )
+        if method == "GET" and name is None and playground.is_wanted(path, request.headers.get("accept", "")):
+            page, headers = playground.page()
+            return web.Response(body=page, headers=headers)
+        if (method, path, name) == ("GET", "/metrics", None) and front.is_local:
+            return front.metrics.reply()
         if method == "GET" and name is None and path in ("/", *_PROBES):
             return replies.json_reply(_DESCRIPTION if path == "/" else {"status": "sleeping" if model else "ok"})
         if model is None:
@@ -125,7 +138,7 @@ class _Visit:
         with self._account:
             body = await self._body()
             fields = Fields.of(body)
-            model = model or front.admission.model(fields.model, self._caller)
+            self._model = model = model or front.admission.model(fields.model, self._caller)
             call = front.admission.call(model, self._caller, request.headers, method, path, body)
             call.blocks = fields.blocks() if path in GENERATING else ()
             return await self._answer(call)
@@ -178,6 +191,7 @@ class _Visit:
             except Refusal as refusal:
                 if not stream.prepared:
                     raise
+                call.model.streams_cut += 1
                 request_id = stream.headers.get("x-request-id", "")
                 # A stream with no marks may have broken off inside an event.
                 gap = b"" if call.trail.opening else b"\n\n"
@@ -188,6 +202,12 @@ class _Visit:
         return stream
 
     def dressed(self, reply: web.StreamResponse) -> web.StreamResponse:
+        if self._request.method == "POST":
+            statuses = self._model.statuses if self._model else self._front.metrics.unrouted
+            # A pod is a tenant's, and could answer with any number.
+            status = reply.status if reply.status in _STATUSES else 500
+            statuses[status] = statuses.get(status, 0) + 1
+            self._front.metrics.wait.observe(time.perf_counter() - self._began)
         limits = self._caller.headers() if self._caller else {}
         reply.headers.update(limits)
         if (origin := self._request.headers.get("origin")) and reply.status != 403:

@@ -38,6 +38,9 @@ class Holding:
         held = {model.facts.id: door.allowed > 0 for model, door in self._doors.items() if door.allowed + door.doubtful}
         return peers.Held(models=held)
 
+    def count(self, model: Model) -> int:
+        return door.allowed + door.doubtful if (door := self._doors.get(model)) else 0
+
     def learn(self, model: Model, keys: Sequence[str], is_accepted: bool) -> None:
         door, key = self._doors.setdefault(model, _Door()), digest("\n".join(keys))
         known, other = (door.accepted, door.refused) if is_accepted else (door.refused, door.accepted)

@@ -61,7 +61,11 @@ async def _serve_control(front: Front, discovery: Discovery) -> None:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(changed.wait(), _REPORT_SECONDS)
 
+    async def metrics(_: web.Request) -> web.Response:
+        return front.metrics.reply()
+
     application = web.Application()
+    application.router.add_get("/metrics", metrics)
     application.add_routes([web.get("/livez", probe), web.get("/readyz", probe), web.get(peers.HELD_PATH, held)])
     runner = web.AppRunner(application, access_log=None, handler_cancellation=True)
     await runner.setup()

@@ -93,6 +93,7 @@ class Relay:
             except (*BROKEN, ValueError) as error:
                 log.warning("%s lost its replica at %s: %s", call.model.facts.id, replica.url, type(error).__name__)
                 self._upstream.suspect(call.model, replica)
+                call.model.failovers += 1
                 failovers, self._deadline = failovers + 1, None
                 if failovers > MOST_FAILOVERS:
                     raise _lost(f"{failovers} replicas were lost during this request.") from None

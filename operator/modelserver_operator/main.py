@@ -7,13 +7,14 @@ import signal
 import socket
 from typing import NoReturn
 
+import prometheus_client
 from aiohttp import web
 from kubernetes.aio import client, config
 from pydantic import ValidationError
 
 from modelserver_core.manifest import describe
 from modelserver_core.status import Failure
-from modelserver_operator import revisions
+from modelserver_operator import metrics, revisions
 from modelserver_operator.api import TROUBLES, Api
 from modelserver_operator.autoscaler import Autoscaler
 from modelserver_operator.cluster import Cluster
@@ -54,6 +55,8 @@ async def _run(settings: Settings) -> NoReturn:
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))  # Until kopf takes it over.
     await lease.acquire()
     log.info("This replica leads")
+    metrics.LEADS.set(1)
+    prometheus_client.REGISTRY.register(metrics.Models(mirror))
     holding = asyncio.create_task(lease.hold())
     working = asyncio.create_task(_work(api, mirror, watches, queue, settings))
     await asyncio.wait([holding, working], return_when=asyncio.FIRST_COMPLETED)
@@ -98,7 +101,13 @@ async def _serve_probe(watches: Watches) -> None:
         dead = sorted({kind for kind, _ in watches.dead})
         return web.json_response({"deadWatches": dead}, status=503 if dead else 200)
 
+    async def measures(_: web.Request) -> web.Response:
+        headers = {"content-type": prometheus_client.CONTENT_TYPE_LATEST}
+        return web.Response(body=prometheus_client.generate_latest(), headers=headers)
+
+    prometheus_client.disable_created_metrics()
     application = web.Application()
+    application.router.add_get("/metrics", measures)
     application.router.add_get("/livez", livez)
     runner = web.AppRunner(application, access_log=None)
     await runner.setup()

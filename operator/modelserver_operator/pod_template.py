@@ -29,7 +29,7 @@ def pod_template(
     key = Key(resource["metadata"]["namespace"], resource["metadata"]["name"])
     pod, child = containers.with_defaults(spec.pod, settings.model_defaults), names.child_name(key.name)
     manifest = {
-        "metadata": {"name": key.name, "uid": resource["metadata"]["uid"]},
+        "metadata": {"namespace": key.namespace, "name": key.name, "uid": resource["metadata"]["uid"]},
         "spec": pod_settings(spec) | {"resources": allotment.server},
         "status": {"resolved": model.resolved.model_dump(exclude_none=True)},
     }

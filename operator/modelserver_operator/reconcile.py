@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from modelserver_core.manifest import describe
 from modelserver_core.resource import Spec
 from modelserver_core.status import Failure, Problem, Status
-from modelserver_operator import diagnosis, events, storage
+from modelserver_operator import diagnosis, events, metrics, storage
 from modelserver_operator.api import ApiError
 from modelserver_operator.autoscaler import Autoscaler
 from modelserver_operator.cluster import Cluster
@@ -34,6 +34,10 @@ class Reconciler:
 
     async def reconcile(self, key: Key) -> float | None:
         """Bring one ModelServer's objects and status in line with its spec. Returns when to look again."""
+        with metrics.PASSES.time(), metrics.FAILURES.count_exceptions():
+            return await self._reconcile(key)
+
+    async def _reconcile(self, key: Key) -> float | None:
         resource = self._cluster.resource(key)
         if resource is None:
             self._upgrading.discard(key)
@@ -48,6 +52,8 @@ class Reconciler:
         status = make_status(observed, plan, refusal, self._settings)
         await self._cluster.write_status(observed, status)
         for note in (*plan.course.notes, *events.transitions(resource, status)):
+            if note.reason in metrics.ACTS:
+                metrics.ACTIONS.labels(note.reason).inc()
             with contextlib.suppress(ApiError):  # A namespace that is going takes none.
                 await self._cluster.create(events.event(resource, note, observed.now))
         return _next_look(observed, plan, status)

@@ -3,11 +3,15 @@
 import functools
 
 from fastapi import FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Receive, Scope, Send
 
+from modelserver_core import playground
 from modelserver_core.access import EXPOSED_HEADERS, as_browsers_send
 from modelserver_core.errors import Refusal, unknown_route
 from modelserver_serving.api import openapi
@@ -16,6 +20,7 @@ from modelserver_serving.api.exchange import ExchangeMiddleware, Site
 from modelserver_serving.api.guards import Guard, check_key, check_origin
 from modelserver_serving.api.inspect import websocket
 from modelserver_serving.api.keys import Keys
+from modelserver_serving.api.metrics import Metrics
 from modelserver_serving.api.routes import PEER_ROUTES, ROUTES
 from modelserver_serving.chat.served import ServedModel
 from modelserver_serving.logs import Recent
@@ -24,12 +29,17 @@ from modelserver_serving.logs import Recent
 def create_app(model: ServedModel, log: Recent, keys: Keys | None, loopback_only: bool) -> FastAPI:
     origins = as_browsers_send(model.spec.cors_origins)
     routes = [f"{route.method} {route.path.replace(':path', '')}" for route in ROUTES]
+    metrics = Metrics(model)
     middleware = [
-        Middleware(ExchangeMiddleware, site=Site(model, log, [*routes, "WebSocket /ws/generate"])),
+        Middleware(
+            ExchangeMiddleware,
+            site=Site(model, log, [*routes, "WebSocket /ws/generate"], metrics),
+        ),
         Middleware(Guard, check=check_origin(origins, loopback_only)),
     ]
     if origins:
         middleware.append(Middleware(CORSMiddleware, origins, ["GET", "POST"], ["*"], expose_headers=EXPOSED_HEADERS))
+    middleware.append(Middleware(_Playground))
     if keys:
         middleware.append(Middleware(Guard, check=check_key(keys)))
 
@@ -38,9 +48,25 @@ def create_app(model: ServedModel, log: Recent, keys: Keys | None, loopback_only
         app.add_exception_handler(kind, _refuse)
     for route in (*ROUTES, *PEER_ROUTES):
         app.add_route(route.path, route.endpoint, [route.method])
+    app.add_route("/metrics", _metrics)
     app.add_api_websocket_route("/ws/generate", websocket.generate)
     app.openapi = functools.cache(lambda: openapi.document(needs_key=keys is not None))  # type: ignore[method-assign]
     return app
+
+
+class _Playground:
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope.get("method") == "GET" and playground.is_wanted(scope["path"], Headers(scope=scope).get("accept", "")):
+            body, headers = playground.page()
+            return await Response(body, headers=headers)(scope, receive, send)
+        return await self._app(scope, receive, send)
+
+
+async def _metrics(request: Request) -> Response:
+    return Response(generate_latest(request.scope["exchange"].site.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
 
 async def _refuse(request: Request, error: Exception) -> Response:

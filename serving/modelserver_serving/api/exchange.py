@@ -17,6 +17,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from modelserver_core import peers
 from modelserver_core.errors import Refusal
 from modelserver_serving.api.errors import error_response
+from modelserver_serving.api.metrics import Metrics, Timed
 from modelserver_serving.chat.reply import Usage
 from modelserver_serving.chat.request import Options
 from modelserver_serving.chat.served import Generation, Prompt, ServedModel
@@ -25,7 +26,7 @@ from modelserver_serving.logs import Recent
 
 log = logging.getLogger(__name__)
 
-PROBES = ("/livez", "/readyz", "/health", peers.LOAD_PATH, peers.ENGINE_PATH)
+PROBES = ("/livez", "/readyz", "/health", "/metrics", peers.LOAD_PATH, peers.ENGINE_PATH)
 _TOKEN_HEADER = peers.TOKEN_HEADER.encode()
 
 
@@ -36,6 +37,7 @@ class Site:
     model: ServedModel
     log: Recent
     routes: list[str]
+    metrics: Metrics
     begun: int = 0
     """Requests for the model that have passed the key check."""
     prefixes: deque[str] = field(default_factory=lambda: deque(maxlen=256))
@@ -47,6 +49,8 @@ class Exchange:
         self.site = site
         self.model = site.model
         self.path = ""
+        self.route = "other"
+        self.began = time.perf_counter()
         self.status = 200
         self.id = "req_" + secrets.token_hex(12)
         self.opening = Opening(secrets.token_hex(12), secrets.randbits(63), int(time.time()), site.model.revision)
@@ -68,7 +72,7 @@ class Exchange:
     async def generate(self, prompts: Sequence[Prompt], options: Options) -> Generation:
         """The generation is cancelled when the request ends, however it ends."""
         generating = self.model.generate(prompts, options, self.usage, self.opening.seed, self.trail)
-        return await self.cleanup.enter_async_context(generating)
+        return Timed(await self.cleanup.enter_async_context(generating), self.site.metrics, self.began)
 
     def unexpected_failure(self) -> Refusal:
         """Log the exception being handled, and word it for the client."""
@@ -76,7 +80,10 @@ class Exchange:
         return Refusal(f"The server failed. Its log has the cause, under {self.id}.", "server_error", 500)
 
 
-def log_exchange(exchange: Exchange, scope: Scope, status: int | None, seconds: float) -> None:
+def log_exchange(exchange: Exchange, scope: Scope, status: int | None) -> None:
+    seconds = time.perf_counter() - exchange.began
+    if scope["path"] not in PROBES:
+        exchange.site.metrics.count(exchange.route, exchange.outcome, exchange.usage)
     fields = {
         "id": exchange.id,
         "method": scope.get("method", "GET"),
@@ -101,7 +108,7 @@ class ExchangeMiddleware:
         exchange.path = scope["path"]
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        began, status, finished = time.perf_counter(), None, False
+        status, finished = None, False
         # A timeout that is never set by the clock: it cancels this request, and only this one, on demand.
         abandoned = asyncio.timeout(None)
 
@@ -137,4 +144,4 @@ class ExchangeMiddleware:
                 raise
             await error_response(failure, scope)(scope, receive, send_reply)
         finally:
-            log_exchange(exchange, scope, status, time.perf_counter() - began)
+            log_exchange(exchange, scope, status)

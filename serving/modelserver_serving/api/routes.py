@@ -54,6 +54,7 @@ class Route:
     async def endpoint(self, request: Request) -> Response:
         """FastAPI's own parsing would refuse nulls and a missing Content-Type, and let NaN through."""
         exchange, arguments = request.scope["exchange"], []
+        exchange.route = self.path.replace(":path", "")
         if kind := self.request_type:
             body = await _posted(request) if self.method == "POST" else msgspec.json.encode(dict(request.query_params))
             is_small = len(body) <= _SMALL_BODY_BYTES

@@ -59,6 +59,7 @@ class ServedModel(ABC):
 
     def __init__(self, resource: ModelServer) -> None:
         self.name = resource.served_name
+        self.id = f"{resource.metadata.namespace or 'default'}/{resource.metadata.name}"
         self.spec = resource.spec
         self.peer_token = peers.token(resource.metadata.uid) if resource.metadata.uid else None
         described = __version__ + resource.model_dump_json(include={"spec", "status"})

@@ -106,6 +106,7 @@ class Logged(_Message, frozen=True):
 class Pulse(_Message, frozen=True):
     step: int | None
     """The number of the oldest work in hand, which stays the same for as long as that makes no progress."""
+    cached_tokens: int = 0
 
 
 class Score(msgspec.Struct, array_like=True, frozen=True):

@@ -58,7 +58,7 @@ class Channel(logging.Handler):
     def beat(self, workers: list[Worker]) -> None:
         with contextlib.suppress(OSError):
             while True:
-                self.send([m.Pulse(workers[0].oldest_step if workers else None)])
+                self.send([workers[0].pulse() if workers else m.Pulse(None)])
                 time.sleep(1)
 
 

@@ -81,6 +81,7 @@ class Supervisor:
         self.loaded = asyncio.Event()
         self.ran_out_of_memory = asyncio.Event()
         self.restarts = 0
+        self.cached_tokens = 0
         self.last_error: Problem | None = None
         self.generations = 0
         """Generations that are running or waiting."""
@@ -204,6 +205,7 @@ class Supervisor:
                 log.log(report.level, "%s", report.text)
             elif isinstance(report, m.Pulse):
                 self._watchdog.pulse(report.step)
+                self.cached_tokens = report.cached_tokens
             elif isinstance(report, m.Fatal):
                 self._cause = Problem.of(report.reason, report.message)
             elif isinstance(report, m.ModelInfo):

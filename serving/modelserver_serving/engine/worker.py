@@ -41,9 +41,12 @@ class Worker:
         else:
             self._scoring = Scoring(model, spec.embedding.truncate)
 
-    @property
-    def oldest_step(self) -> int | None:
-        return min(self._steps.copy().values(), default=None)
+    def pulse(self) -> m.Pulse:
+        model = self._model
+        cached = (
+            model.runner.shape.cache_tokens - self._scheduler.cache.free_cells if isinstance(model, Generator) else 0
+        )
+        return m.Pulse(min(self._steps.copy().values(), default=None), cached)
 
     def _begin_step(self) -> None:
         self._steps[threading.get_ident()] = next(self._numbers)

@@ -41,6 +41,7 @@ class Health(Probe):
     threads: NotRequired[int]
     context_length: NotRequired[int]
     cache_tokens: NotRequired[int]
+    cache_used_tokens: NotRequired[int]
     slots: NotRequired[Slots]
     queue: NotRequired[int]
     restarts: NotRequired[int]
@@ -68,7 +69,7 @@ class Logs(TypedDict):
 
 async def describe(exchange: Exchange) -> Description:
     """Describe the service."""
-    text = "A language model behind the OpenAI and Anthropic APIs. See /docs."
+    text = "A language model behind the OpenAI and Anthropic APIs. See /docs, /ui and /metrics."
     return {
         "service": "modelserver",
         "version": __version__,

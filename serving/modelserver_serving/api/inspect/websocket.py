@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-import time
+import math
 from collections.abc import AsyncIterator
 
 from fastapi import WebSocket, WebSocketDisconnect
@@ -42,7 +42,8 @@ async def generate(socket: WebSocket) -> None:
 async def _answer_all(socket: WebSocket, inbox: asyncio.Queue[bytes]) -> None:
     while True:
         message = await inbox.get()
-        exchange, began = Exchange(socket.scope["exchange"].site), time.perf_counter()
+        exchange = Exchange(socket.scope["exchange"].site)
+        exchange.route = "/ws/generate"
         exchange.outcome = "client_left"
         exchange.site.begun += 1
         try:
@@ -54,7 +55,7 @@ async def _answer_all(socket: WebSocket, inbox: asyncio.Queue[bytes]) -> None:
             exchange.outcome = refusal.code
             await socket.send_json({"error": str(refusal)})
         finally:
-            log_exchange(exchange, socket.scope, 101, time.perf_counter() - began)
+            log_exchange(exchange, socket.scope, 101)
 
 
 async def begin(request: GenerateMessage, exchange: Exchange) -> AsyncIterator[Json]:
@@ -66,6 +67,8 @@ async def begin(request: GenerateMessage, exchange: Exchange) -> AsyncIterator[J
 async def _replies(generation: Generation) -> AsyncIterator[Json]:
     async for update in generation.updates():
         text = "".join(piece.text for piece in update.pieces)
-        if update.scored or text:
-            yield {"content": text, "logprobs": probabilities(update.scored) if update.scored else []}
+        if scored := update.scored:
+            yield {"content": text, "probability": math.exp(scored.token.logprob), "logprobs": probabilities(scored)}
+        elif text:
+            yield {"content": text, "logprobs": []}
     yield {"status": "done"}
