@@ -28,6 +28,7 @@ format: install-dev
 
 generate: install
 	$(BIN)/python -m modelserver_core.crd > crds/modelservers.yaml
+	$(BIN)/python -m modelserver_core.manual > docs/resource.md
 	cp crds/modelservers.yaml charts/modelserver/generated/crd.yaml
 
 lock:

@@ -1,14 +1,16 @@
 """How long healing takes, and what rollouts lose."""
 
 import itertools
-import threading
 import time
+
+import httpx2
 
 from benchmarks.cluster.bench import Bench, ask_once, question, spread
 from benchmarks.report import table
-from tests.support.traffic import Traffic
+from tests.support.traffic import Traffic, client
 
 READY = '{.status.conditions[?(@.type=="Ready")].status}'
+_ENDED = "{.status.containerStatuses[0].state.terminated.reason}"
 ON_ONE_NODE = {"nodeSelector": {"kubernetes.io/hostname": "node1"}}
 # Starts a second engine in the pod, as the supervisor would, and times it until it has loaded.
 _WARM_START = """
@@ -35,10 +37,14 @@ def engine_kill(bench: Bench) -> str:
         start = float(cluster.kubectl("exec", pod, "--", "python", "-c", _WARM_START))
         cold = ask_once(url, question(bench.prose.take(400), 1))
         prompt = cold.arrivals[0] - cold.began
-        threading.Timer(prompt + 0.4, cluster.engine(pod).kill).start()
-        arrivals = ask_once(url, question(bench.prose.take(400), 128)).arrivals
+        engine, body = cluster.engine(pod), question(bench.prose.take(400), 256)
+        chunks = client(url).chat.completions.create(model="test", messages=[], stream=True, extra_body=body)
+        for _ in range(10):
+            next(chunks)
+        engine.kill()
+        arrivals = [time.perf_counter(), *(time.perf_counter() for _ in chunks)]
         pause = max(after - before for before, after in itertools.pairwise(arrivals))
-        if pause < start:
+        if httpx2.get(f"{url}/health").json()["restarts"] != len(rows) + 1:
             raise RuntimeError("The kill did not fall within the answer.")
         rows.append((pause, start, prompt, pause / (start + prompt)))
     header = ["kill to next token, s", "warm engine start, s", "prompt of 430 tokens, s", "ratio to their sum"]
@@ -61,10 +67,10 @@ def apply_to_ready(bench: Bench) -> str:
     plain, rows = bench.plain_copy(), []
     for _ in range(bench.rounds):
         bench.clear()
-        with bench.watching("pods", "{.status.phase}") as phases, bench.watching("modelservers", READY) as states:
+        with bench.watching("pods", _ENDED) as phases, bench.watching("modelservers", READY) as states:
             bench.apply(pod=ON_ONE_NODE)
             began = time.perf_counter()
-            resolved = next(time.perf_counter() for phase in phases if phase == "Succeeded")
+            resolved = next(time.perf_counter() for phase in phases if phase == "Completed")
             ours = next(time.perf_counter() for state in states if state == "True") - resolved
         bench.clear()
         with bench.watching("deployments", "{.status.readyReplicas}") as counts:

@@ -89,3 +89,14 @@ networkPolicy:
   modelNamespaces: []
   # If either list is set, only these and the modelNamespaces may wake a model through its own Service.
   modelClients: []
+  # Peers that may read the metrics, such as Prometheus.
+  monitoringClients: []
+
+monitoring:
+  # These two need the Prometheus Operator.
+  podMonitors: false
+  alerts: false
+  # A ConfigMap, labelled for Grafana's sidecar.
+  dashboard: false
+  # For all three, such as the `release` label that your Prometheus selects.
+  labels: {}

@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from modelserver_cli.listening import listen
-from modelserver_cli.local import read_manifest
+from modelserver_cli.manifests import read_manifest
 from modelserver_cli.progress import LoggedProgress
 from modelserver_core import names
 from modelserver_core.names import CACHE_FOLDER, KEYS_FOLDER, MANIFEST_FILE, PORT

@@ -20,19 +20,6 @@ from modelserver_serving.weights.cache import Weights, default_cache_folder
 from modelserver_serving.weights.obtain import obtain
 
 
-def _read(file: Path) -> tuple[bytes, str]:
-    from_input = str(file) == "-"
-    try:
-        with contextlib.nullcontext(sys.stdin.buffer) if from_input else file.open("rb") as stream:
-            return stream.read(MAX_MANIFEST_BYTES + 1), "standard input" if from_input else str(file)
-    except OSError as error:
-        raise Failure("InvalidSpec", f"Cannot read {file}: {error.strerror}.") from None
-
-
-def read_manifest(file: Path) -> ModelServer:
-    return parse_manifest(*_read(file))
-
-
 @dataclass(frozen=True)
 class Extras:
     """What stands in for the things that a cluster would have."""
@@ -44,7 +31,7 @@ class Extras:
     def as_flags(self) -> list[str]:
         return [f"--{name.replace('_', '-')}={value}" for name, value in vars(self).items() if value]
 
-    def check(self, spec: Spec, file: Path) -> None:
+    def check(self, spec: Spec, name: str) -> None:
         if spec.auth and self.api_keys is None:
             wanted = "spec.auth, and there is no cluster to hold the Secret: pass --api-keys FILE"
         elif spec.remote and self.secrets is None and any(item.secret_ref for item in spec.remote.upstreams):
@@ -53,17 +40,16 @@ class Extras:
             wanted = "spec.sidecar, and no container is run here: pass --engine with a program that is installed"
         else:
             return
-        raise Failure("InvalidSpec", f"{file} sets {wanted}.")
+        raise Failure("InvalidSpec", f"The ModelServer {name} sets {wanted}.")
 
 
-def run_locally(files: list[Path], host: str, port: int, extras: Extras) -> None:
+def run_locally(given: list[ModelServer], host: str, port: int, extras: Extras) -> None:
     resources: dict[tuple[str, str], ModelServer] = {}
-    for file in files:
-        for resource in parse_manifests(*_read(file)):
-            name = resource.metadata.name
-            if resources.setdefault((resource.metadata.namespace or "default", name), resource) is not resource:
-                raise Failure("InvalidSpec", f"{file}: there is already a ModelServer named {name}.")
-            extras.check(resource.spec, file)
+    for resource in given:
+        name = resource.metadata.name
+        if resources.setdefault((resource.metadata.namespace or "default", name), resource) is not resource:
+            raise Failure("InvalidSpec", f"Two ModelServers are named {name}.")
+        extras.check(resource.spec, name)
     listener, (first, *others) = listen(host, port), resources.values()
     if others or (first.spec.autoscaling.min_replicas if first.spec.autoscaling else first.spec.replicas) > 1:
         from modelserver_cli.fleet import run_fleet
@@ -104,4 +90,4 @@ def _serve(resource: ModelServer, listener: socket.socket, extras: Extras, behin
     with contextlib.closing(
         ProgressBar() if sys.stderr.isatty() and not behind_gateway else LoggedProgress()
     ) as progress:
-        serve(resource, hosting, lambda: obtain(spec.for_weights, default_cache_folder(), progress))
+        serve(resource, hosting, lambda: obtain(spec.for_weights, default_cache_folder(), progress, holds=True))

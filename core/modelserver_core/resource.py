@@ -51,7 +51,8 @@ class Defaults(Schema):
 
 class Engine(Schema):
     threads: int | None = Field(default=None, ge=1, le=512)
-    """Compute threads. Default: the CPU limit, else the CPU request, else the physical cores."""
+    """Compute threads. Default: the CPU limit, else the CPU request, else the physical cores. More than the CPU
+    limit is several times slower."""
     batch_tokens: int | None = Field(default=None, ge=16, le=16384)
     """Tokens computed in one step at most. Default: 512, or 2048 on a GPU."""
     gpu_layers: int | None = Field(default=None, ge=0, le=4096)
@@ -79,9 +80,10 @@ class Embedding(Schema):
 
 class Limits(Schema):
     max_queue: int = Field(default=256, ge=0, le=2**20)
-    """Generations that may wait in one replica; past that, requests get 429. Default: 256."""
+    """Generations that may wait in one replica, counting each choice; past that, requests get 429. Default: 256."""
     queue_seconds: float | None = Field(default=None, gt=0, le=86400)
-    """Longest wait for a turn before a request gets 429. Default: as long as the client waits."""
+    """Longest wait for a turn before a request gets 429. Default: as long as the client waits, or 30 in front
+    of another server."""
     stream_idle_seconds: float = Field(default=60, gt=0, le=86400)
     """How long a client may stop reading before it is dropped. Default: 60."""
     max_tokens: TokenCount | None = None
@@ -150,13 +152,14 @@ class Spec(Schema):
     task: Literal["auto", Task] = "auto"
     """What the model is for. Default: auto, which reads it from the model."""
     served_name: str | None = Field(default=None, min_length=1, max_length=253)
-    """The model's name in replies. Default: the resource's name."""
+    """The model's name in replies, whatever name a request carries. Default: the resource's name."""
     aliases: list[Annotated[str, Field(min_length=1, max_length=253)]] = Field(default_factory=list, max_length=64)
     """More names under which the gateway finds this model."""
     context_length: int | None = Field(default=None, ge=16, le=2**24)
-    """Tokens in one request, prompt and answer together. Default: from the model and the memory."""
+    """Tokens in one request, prompt and answer together. Default: the model's, up to 32,768 and to what fits."""
     max_concurrency: int | None = Field(default=None, ge=1, le=128)
-    """Requests that one replica decodes together. Default: from the device and the memory."""
+    """Requests that one replica decodes together. Default: 16, or 64 on a GPU or in front of another server, or
+    what fits."""
     chat_template: str | None = Field(default=None, min_length=1, max_length=65536)
     """Jinja text, or `chatml` or `plain`. Default: the model's own, or `plain` where it has none."""
     defaults: Defaults = Defaults()
@@ -168,7 +171,7 @@ class Spec(Schema):
     limits: Limits = Limits()
     """Bounds on what clients can ask of one replica."""
     replicas: int = Field(default=1, ge=0, le=2**31 - 1)
-    """Number of pods. Default: 1."""
+    """Number of pods. It is behind the scale subresource, so `kubectl scale` and autoscalers work. Default: 1."""
     autoscaling: Autoscaling | None = None
     """Let the load set the number of pods, in place of `replicas`."""
     rollout: Rollout = Rollout()

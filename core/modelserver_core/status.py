@@ -53,7 +53,7 @@ class Resolved(_Output):
 
 class Sizing(_Output):
     context_length: int | None = None
-    """The context that this memory is expected to give."""
+    """The context that this memory is expected to give. `/v1/models` has the exact one."""
     requests: dict[str, str] = Field(default_factory=dict)
     """Each replica's requests: yours, and those computed from the model."""
     limits: dict[str, str] = Field(default_factory=dict)
@@ -120,7 +120,7 @@ class Status(_Output):
     observed_generation: int | None = None
     """The generation of the spec that this describes."""
     phase: Phase | None = None
-    """The state in one word."""
+    """The state in one word. Sleeping: no replica is wanted. Degraded: it answers, but something is wrong."""
     conditions: list[Condition] = Field(
         default_factory=list,
         json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]},

@@ -103,17 +103,17 @@ class Pod(Schema):
     )
 
     labels: dict[str, str] = Field(default_factory=dict, max_length=64)
-    """More labels for the pods."""
+    """More labels for the pods. Those under `modelserver.dev/` belong to the operator."""
     annotations: dict[str, str] = Field(default_factory=dict)
     """More annotations for the pods."""
     image: str | None = None
     """A serving image to use in place of the chart's."""
     env: list[Native] = Field(default_factory=list)
-    """Environment of both containers, as on a container."""
+    """Environment of our containers, the resolve Job's included, as on a container."""
     env_from: list[Native] = Field(default_factory=list)
-    """Environment sources of both containers, as on a container."""
+    """Environment sources of our containers, as on a container."""
     volume_mounts: list[Native] = Field(default_factory=list)
-    """Mounts of both containers, as on a container."""
+    """Mounts of every container, as on a container."""
     volumes: list[Native] = Field(default_factory=list)
     """As on a pod."""
     security_context: Native = Field(default_factory=dict)

@@ -24,6 +24,7 @@ class Allotment:
     status: Sizing
     other: Object
     """Each worker's, or the sidecar's."""
+    disk: int
 
 
 def allot(spec: Spec, model: Resolution, cache_size: float | None, has_own_cache: bool) -> Allotment:
@@ -49,7 +50,7 @@ def allot(spec: Spec, model: Resolution, cache_size: float | None, has_own_cache
     server = _resources(needs, needs.memory, given, has_own_cache)
     # A pod is placed by its larger container, so `fetch` may as well have all that the server has.
     fetch = _resources(needs, max(needs.fetch_memory, needs.memory), given, has_own_cache)
-    return Allotment(server, fetch, Sizing(context_length=needs.context_length, **shown(server)), other)
+    return Allotment(server, fetch, Sizing(context_length=needs.context_length, **shown(server)), other, needs.disk)
 
 
 def shown(resources: Object) -> Object:

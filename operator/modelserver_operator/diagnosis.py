@@ -170,6 +170,8 @@ def _containers(pod: Object) -> list[Object]:
 def _current(pod: Object) -> Object:
     """The first that has work left or, since a sidecar runs beside the server, the first that is in trouble."""
     left = [item for item in _containers(pod) if item["name"] in _OURS and not _is_done(item)]
+    # While the server is down, the sidecar's probe fails too, so its end would say nothing.
+    left.sort(key=lambda item: not (item["name"] == "server" and _ending(item) and "running" not in item["state"]))
     waits = (item.get("state", {}).get("waiting", {}).get("reason") for item in left)
     troubled = (
         item for item, wait in zip(left, waits, strict=True) if _ending(item) or wait not in (None, "PodInitializing")

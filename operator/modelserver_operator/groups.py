@@ -6,7 +6,7 @@ from modelserver_core import names
 from modelserver_core.resource import Spec
 from modelserver_core.status import Shard
 from modelserver_operator import containers, objects
-from modelserver_operator.observed import Key, Object, Observed, worker_label
+from modelserver_operator.observed import Key, Object, Observed, seconds, worker_label
 from modelserver_operator.settings import Settings
 
 _GROUP_LABEL = f"{names.GROUP}/group"
@@ -55,6 +55,19 @@ def group(observed: Observed, head: Object, template: Object, size: int) -> list
         owner = {"apiVersion": "v1", "kind": "Pod", "name": head["metadata"]["name"], "uid": uid, "controller": True}
         made.append(item | {"metadata": item["metadata"] | {"ownerReferences": [owner]}})
     return made
+
+
+def abandoned(observed: Observed) -> list[tuple[Object, Object]]:
+    """The workers of a head that was evicted, or is on a lost node, would hold their room for as long as it is listed."""
+    pairs = []
+    for head in observed.owned_pods:
+        deadline = seconds(head["metadata"].get("deletionTimestamp"))
+        if head["status"].get("phase") in ("Failed", "Succeeded") or 0 < deadline < observed.now:
+            for live in observed.owned_by(head, "Deployment"):
+                metadata = {name: live["metadata"][name] for name in ("namespace", "name", "labels", "annotations", "ownerReferences")}
+                body = {"replicas": 0, **{name: live["spec"][name] for name in ("selector", "template")}}
+                pairs.append(({"apiVersion": "apps/v1", "kind": "Deployment", "metadata": metadata, "spec": body}, live))
+    return pairs
 
 
 def policy(observed: Observed) -> Object:

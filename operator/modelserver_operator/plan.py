@@ -196,6 +196,7 @@ def _with_workers(plan: Plan, observed: Observed) -> Plan:
         plan, observed, groups.policy(observed) if sharded or observed.group_objects else None, observed.policy
     )
     live = {(item["kind"], item["metadata"]["name"]): item for item in observed.group_objects}
+    plan = plan.writing(*groups.abandoned(observed))
     for revision in sharded:
         for head in (pod for pod in observed.revision_pods(revision.id) if pod["status"].get("podIP")):
             made = groups.group(observed, head, revision.pods.worker_template or {}, revision.pods.workers)

@@ -15,6 +15,8 @@ from modelserver_operator.observed import Object, Observed, annotation, digest, 
 from modelserver_operator.pod_template import on_one_node
 from modelserver_operator.settings import Settings
 
+# A provider's model has nothing to measure.
+REMOTE = Resolution(resolved=Resolved(backend="remote"), architecture=Architecture(), file_bytes=0, node_cores=1)
 _RESOURCES = {
     "requests": {"cpu": "50m", "memory": mebibytes(DOWNLOAD_MEMORY)},
     # A quota may insist on both limits.
@@ -47,7 +49,7 @@ def revision(resource: Object, spec: Spec, resolution: Resolution) -> Object:
 
 def stored(observed: Observed, spec: Spec) -> Resolution | None:
     if spec.remote:
-        return Resolution(resolved=Resolved(backend="remote"), architecture=Architecture(), file_bytes=0, node_cores=1)
+        return REMOTE
     name = revision_name(observed.resource, spec)
     found = next((item for item in observed.own(observed.revisions) if item["metadata"]["name"] == name), None)
     return Resolution.model_validate(found["data"]["resolution"]) if found else None

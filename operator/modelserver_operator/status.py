@@ -31,7 +31,9 @@ def make_status(observed: Observed, plan: Plan, refusal: Problem | None, setting
     transfers = (diagnosis.transfer(observed.fetch_logs.get(pod["metadata"]["name"], b"")) for pod in current)
     transfer = next(filter(None, transfers), None)
     problem = plan.obstacle or refusal or (trouble.of_job(observed, plan.job) if plan.job else None)
-    problem = problem or (trouble.of_revision(observed, running) if running else None)
+    # Pods that have never worked say nothing about the model that is being resolved in their place.
+    is_relevant = not plan.job or plan.course.history.good
+    problem = problem or (trouble.of_revision(observed, running) if running and is_relevant else None)
     concern = _rolled_back(plan.course.rejection) or problem
     stage: diagnosis.Stage = next((item for item in _STAGES if item in stages), "Pending")
 
@@ -40,7 +42,7 @@ def make_status(observed: Observed, plan: Plan, refusal: Problem | None, setting
         phase, why = "Degraded" if concern else "Ready", ("Serving", f"{ready} of {wanted} replicas answer.")
     elif problem:
         phase, why = "Pending" if problem.reason in _WAITS else "Failed", (problem.reason, problem.message)
-    elif wanted and not current and (plan.job or running is None):
+    elif wanted and (not is_relevant or (not current and (plan.job or running is None))):
         phase, why = "Pending", ("Resolving", "A Job is reading the model's headers.")
     elif wanted:
         phase, why = stage, (stage, _STAGES[stage])

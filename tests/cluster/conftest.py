@@ -98,3 +98,10 @@ def deploy(cluster, namespace, hub):
             cluster.condition(name, "Progressing", "UpToDate", *namespace)
 
     return apply
+
+
+@pytest.fixture
+def offered_namespace(cluster):
+    """The one that the gateway offers by default."""
+    yield "-n", "default"
+    cluster.kubectl("delete", "modelservers,hpa", "--all", "--cascade=foreground", "-n", "default")

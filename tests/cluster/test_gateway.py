@@ -17,10 +17,8 @@ SLEEPY = {"minReplicas": 0, "maxReplicas": 1, "idleSeconds": 8}
 
 
 @pytest.fixture
-def namespace(cluster):
-    """The one that the gateway offers by default."""
-    yield "-n", "default"
-    cluster.kubectl("delete", "modelservers,hpa", "--all", "--cascade=foreground", "-n", "default")
+def namespace(offered_namespace):
+    return offered_namespace
 
 
 @pytest.fixture

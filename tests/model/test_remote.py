@@ -139,6 +139,40 @@ def test_failure_before_the_first_byte_moves_on_and_the_upstream_comes_back(pair
     assert not any("authorization" in headers for headers, _ in pair.second.seen)
 
 
+def test_upstream_that_lists_its_models_and_fails_its_requests_stays_out(pair):
+    pair.first.script = [(500, {}, {})] * 99
+    for _ in range(2):
+        eventually(lambda: pair.states()[0] == "healthy")
+        assert pair.ask() == "second"
+    eventually(lambda: len(pair.first.seen) > 3)
+    assert (pair.states()[0], pair.first.seen[-1][1]["max_tokens"]) == ("dead", 1)
+
+
+def test_strictness_and_effort_are_passed_on_and_a_senseless_choice_is_not(pair):
+    tools = [{"type": "function", "function": {"name": "look", "strict": True}}]
+    schema = {"type": "json_schema", "json_schema": {"name": "a", "strict": True, "schema": {"type": "array"}}}
+    pair.ask(tools=tools, response_format=schema, reasoning_effort="none")
+    [(_, sent)] = pair.first.seen
+    assert sent["tools"][0]["function"]["strict"] is sent["response_format"]["json_schema"]["strict"] is True
+    assert sent["reasoning_effort"] == "none"
+    with pytest.raises(openai.BadRequestError, match="there are no tools"):
+        pair.ask(tool_choice="required")
+
+
+def test_sidecar_that_answers_its_checks_and_no_request_counts_as_hung_though_every_client_gives_up():
+    with Provider("stuck") as stuck:
+        stuck.script, engine = [["stall"]] * 99, {"image": "unused", "args": ["600"], "port": stuck.server_port, "timeoutSeconds": 3}
+        with Server("--engine", "sleep", backend="sidecar", quantization="q8_0", sidecar=engine) as server:
+
+            def is_condemned():
+                with pytest.raises(openai.APITimeoutError):
+                    server.chat(timeout=1)
+                return server.http.get("/internal/engine").status_code == 503
+
+            assert not is_condemned()
+            eventually(is_condemned, 30, 0)
+
+
 def test_retry_after_is_honoured_and_passed_on(pair):
     pair.first.script = [(429, {"retry-after": "100"}, {})]
     assert (pair.ask(), pair.ask(), len(pair.first.seen), pair.states()[0]) == ("second", "second", 1, "resting")
@@ -151,7 +185,7 @@ def test_retry_after_is_honoured_and_passed_on(pair):
 def test_stream_that_breaks_or_goes_silent_ends_with_an_error_and_is_not_repeated(pair):
     for ending, words in (
         ([], "broke off"),
-        (["stall"], "nothing for 1 s"),
+        (["stall"], "nothing for 1 s"), (["pings"], "nothing for 1 s"),
         ([{"error": {"message": f"bad {KEY}!"}}], r"bad \[key\]"),
     ):
         eventually(lambda: pair.states()[0] == "healthy")

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
@@ -20,7 +21,7 @@ class Provider(ThreadingHTTPServer):
         self.name = name
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
         self.script = []
-        """For each request, a status with headers and a body, or a stream's events. "stall" among them stops it."""
+        """For each request, a status with headers and a body, or a stream's events. "stall" or "pings" stops it."""
         self.listing = 200
         self.checks = 0
         self.seen = []
@@ -51,6 +52,9 @@ class _Handler(BaseHTTPRequestHandler):
         self._reply(200, {"content-type": "text/event-stream"})
         with contextlib.suppress(OSError):
             for event in step:
+                while event == "pings":
+                    self.wfile.write(b": ping\n\n")
+                    time.sleep(0.1)
                 if event == "stall":
                     return self.rfile.read(1)
                 self.wfile.write(f"data:{event if isinstance(event, str) else json.dumps(event)}\r\n\r\n".encode())

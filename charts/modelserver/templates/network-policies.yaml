@@ -12,6 +12,9 @@ metadata:
 spec:
   podSelector: {{ toJson $operator }}
   policyTypes: [Ingress]
+  {{- with .monitoringClients }}
+  ingress: [{from: {{ toJson . }}}]
+  {{- end }}
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
@@ -31,7 +34,7 @@ spec:
       {{- $theirs := list (dict "namespaceSelector" (dict "matchExpressions" (list $listed))) }}
       from: {{ toJson (ternary .modelClients (concat .modelClients $theirs) (empty .modelNamespaces)) }}
     - ports: [{port: control}]
-      from: [{podSelector: {{ toJson $operator }}}]
+      from: {{ toJson (append .monitoringClients (dict "podSelector" $operator)) }}
 {{- range .modelNamespaces }}
 ---
 apiVersion: networking.k8s.io/v1
@@ -49,7 +52,7 @@ spec:
         - podSelector: {}
         - {namespaceSelector: {{ toJson $home }}, podSelector: {{ toJson $operator }}}
         - {namespaceSelector: {{ toJson $home }}, podSelector: {{ toJson $gateway }}}
-        {{- range $.Values.networkPolicy.modelClients }}
+        {{- range concat $.Values.networkPolicy.modelClients $.Values.networkPolicy.monitoringClients }}
         - {{ toJson . }}
         {{- end }}
 {{- end }}

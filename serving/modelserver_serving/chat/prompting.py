@@ -52,7 +52,7 @@ class Prompter:
 
     def prompt(self, conversation: Conversation) -> tuple[list[str], Reading]:
         """The prompt, in parts that no token may span."""
-        _check(conversation)
+        conversation.check()
         tools, history, prefill = conversation.callable_tools, conversation.messages, ""
         if conversation.prefill and history[-1].role == "assistant" and not history[-1].calls:
             history, prefill = history[:-1], history[-1].content
@@ -93,13 +93,3 @@ class Prompter:
         return escaper.parts(text), reading
 
 
-def _check(conversation: Conversation) -> None:
-    if not conversation.messages:
-        raise Refusal("The conversation has no messages.", param="messages")
-    names, choice = [tool.name for tool in conversation.tools], conversation.tool_choice
-    if len(set(names)) < len(names):
-        raise Refusal("Two tools have the same name.", param="tools")
-    if unknown := set(choice.names or ()) - set(names):
-        raise Refusal(f"tool_choice names {min(unknown)!r}, which is not among the tools.", param="tool_choice")
-    if choice.mode == "required" and not conversation.callable_tools:
-        raise Refusal("tool_choice demands a call, but there are no tools.", param="tool_choice")

@@ -33,6 +33,7 @@ class Tool:
     name: str
     description: str = ""
     parameters: dict[str, Any] = field(default_factory=dict)
+    strict: bool = False
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,20 @@ class Conversation:
     template_variables: dict[str, Any] = field(default_factory=dict)
     prefill: bool = False
     """Whether the reply goes on from a final assistant message."""
+    strict: bool = False
+    """Like a tool's, and like `effort`, this is only for passing on: we enforce a schema in any case."""
+    effort: str | None = None
+
+    def check(self) -> None:
+        if not self.messages:
+            raise Refusal("The conversation has no messages.", param="messages")
+        names, choice = [tool.name for tool in self.tools], self.tool_choice
+        if len(set(names)) < len(names):
+            raise Refusal("Two tools have the same name.", param="tools")
+        if unknown := set(choice.names or ()) - set(names):
+            raise Refusal(f"tool_choice names {min(unknown)!r}, which is not among the tools.", param="tool_choice")
+        if choice.mode == "required" and not self.callable_tools:
+            raise Refusal("tool_choice demands a call, but there are no tools.", param="tool_choice")
 
     @property
     def callable_tools(self) -> list[Tool]:

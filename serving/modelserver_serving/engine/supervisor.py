@@ -140,7 +140,9 @@ class Supervisor:
         failed_restarts = 0
         while True:
             self.last_error, child = await self._attend(child or await self._start()), None
-            if self.last_error.reason == "ChainChanged":  # No fault of the engine's, or of a request's.
+            if self.last_error.reason == "ChainChanged":  # No fault of the engine's, though a request may kill workers.
+                if self.last_error == LOST and self.state == "ready":
+                    self._blame_requests()
                 log.warning("%s Building the chain anew.", self.last_error.message)
                 self.state, self.restarts = "restarting", self.restarts + 1
                 continue

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from modelserver_core.resource import Spec
-from modelserver_serving.chat.request import Conversation, Message, Options, unsupported
+from modelserver_serving.chat.request import Conversation, Message, Options, Tool, unsupported
 from modelserver_serving.chat.served import Prompt
 
 Json = dict[str, Any]
@@ -34,6 +34,8 @@ def _sampling(options: Options, spec: Spec) -> Json:
     usual = Options()
     body = {name: value for name in _SAMPLING if (value := getattr(spec.defaults, name, None)) is not None}
     body |= {name: value for name in _SAMPLING if (value := getattr(options, name)) not in (getattr(usual, name), [])}
+    if spec.sidecar and "repetition_penalty" in body:  # As llama-server spells it.
+        body["repeat_penalty"] = body["repetition_penalty"]
     if cap := spec.limits.max_tokens:
         body["max_tokens"] = min(body.get("max_tokens", cap), cap)
     return body
@@ -47,20 +49,27 @@ def _chat(conversation: Conversation, spec: Spec) -> Json:
         messages.insert(0, Message("system", spec.defaults.system))
     body: Json = {"messages": [_message(message) for message in messages]}
     if tools := conversation.callable_tools:
-        described = ({"name": tool.name, "description": tool.description} for tool in tools)
-        schemas = (tool.parameters or {"type": "object", "properties": {}} for tool in tools)
-        pairs = zip(described, schemas, strict=True)
-        body["tools"] = [{"type": "function", "function": tool | {"parameters": schema}} for tool, schema in pairs]
+        body["tools"] = [_tool(tool) for tool in tools]
         body |= {"tool_choice": "required"} if conversation.tool_choice.mode == "required" else {}
         body |= {} if conversation.tool_choice.parallel else {"parallel_tool_calls": False}
     if (schema := conversation.json_schema) is not None:
-        named = {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
+        named = {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema, **_strict(conversation)}}
         body["response_format"] = {"type": "json_object"} if schema == {"type": "object"} else named
     variables = spec.defaults.chat_template_kwargs | conversation.template_variables
     if spec.backend == "remote":  # A provider has no template to tell, and takes the effort by name.
-        thinks, effort = variables.pop("enable_thinking", None), variables.pop("reasoning_effort", None)
+        thinks, usual = variables.pop("enable_thinking", None), variables.pop("reasoning_effort", None)
+        effort = conversation.effort or usual
         body |= {"reasoning_effort": effort or "medium"} if thinks or effort else {}
     return body | ({"chat_template_kwargs": variables} if variables else {})
+
+
+def _strict(part: Conversation | Tool) -> Json:
+    return {"strict": True} if part.strict else {}
+
+
+def _tool(tool: Tool) -> Json:
+    parameters = tool.parameters or {"type": "object", "properties": {}}
+    return {"type": "function", "function": {"name": tool.name, "description": tool.description, "parameters": parameters, **_strict(tool)}}
 
 
 def _message(message: Message) -> Json:

@@ -67,6 +67,7 @@ class RemoteModel(ServedModel):
     def __init__(self, resource: ModelServer, remote: Remote, secrets: Path | None) -> None:
         super().__init__(resource)
         spec = resource.spec
+        self._silence = remote.timeout_seconds
         self._health_seconds = remote.health_seconds
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),
@@ -74,7 +75,7 @@ class RemoteModel(ServedModel):
             read_bufsize=2**21,
             trust_env=spec.backend == "remote",
         )
-        self._providers = [Provider(item, spec.model.strip(), secrets, self._session) for item in remote.upstreams]
+        self._providers = [Provider(item, spec, secrets, self._session) for item in remote.upstreams]
         waiting = spec.limits.queue_seconds or _QUEUE_SECONDS
         self._pool = Pool(spec.max_concurrency or _SLOTS, waiting, remote.retries, remote.timeout_seconds)
         self._names = list(dict.fromkeys([self.name, *(name for item in self._providers for name in item.models)]))
@@ -160,6 +161,7 @@ class RemoteModel(ServedModel):
     async def chat_prompt(self, conversation: Conversation, counting: bool = False) -> Prompt:
         if counting:
             raise unsupported(_NO_TOKENIZER)
+        conversation.check()
         return Prompt([], given=conversation)
 
     async def text_prompts(self, texts: Sequence[str]) -> list[Prompt]:
@@ -207,7 +209,7 @@ class RemoteModel(ServedModel):
 
         async def begin(reply: aiohttp.ClientResponse) -> tuple[reading.Chunk, AsyncIterator[reading.Chunk]]:
             chunks = reading.chunks(reply)
-            if (opening := await anext(chunks, None)) is None:
+            if (opening := await reading.next_chunk(chunks, self._silence)) is None:
                 raise reading.Broken("its answer was empty")
             return opening, chunks
 
@@ -217,7 +219,7 @@ class RemoteModel(ServedModel):
                 provider.heard_at = time.monotonic()
                 for update in reader.read(chunk):
                     yield update
-                chunk = await anext(rest, None)
+                chunk = await reading.next_chunk(rest, self._silence)
             for update in reader.finish():
                 yield update
 

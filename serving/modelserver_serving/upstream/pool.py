@@ -23,7 +23,6 @@ class Pool:
         self.slots = slots
         self.open = 0
         self.busy = 0
-        self.on_silence: Callable[[], None] = lambda: None
         self._free = asyncio.Semaphore(slots)
         self._queue_seconds = queue_seconds
         self._retries = retries
@@ -64,6 +63,7 @@ class Pool:
                     if len(tried) > self._retries or self._ending:
                         raise refusal from None
             provider.judge(None)
+            provider.strikes = 0
 
             async def explain(error: Exception) -> Refusal:
                 try:
@@ -78,9 +78,8 @@ class Pool:
     def _failed(self, provider: Provider, fault: Fault) -> Refusal:
         if self._ending:
             return Unavailable(self._ending, "engine_error", 500)
+        provider.strikes += fault.status != 429
         provider.judge(fault)
-        if fault.is_silence:
-            self.on_silence()
         if fault.status == 429:
             return Limited(f"The upstream is busy: {fault}", "upstream_busy", 429, provider.rest_seconds)
         return Refusal(f"The upstream failed: {fault}", "upstream_failed", 502)

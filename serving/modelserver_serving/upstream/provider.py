@@ -1,5 +1,6 @@
 """One upstream: its key, its record, and the check that takes it out and brings it back."""
 
+from modelserver_core.resource import Spec
 import asyncio
 import contextlib
 import logging
@@ -16,7 +17,7 @@ import msgspec
 from modelserver_core.backends import Upstream
 from modelserver_core.errors import Refusal
 from modelserver_core.retry import retry_after
-from modelserver_serving.upstream.reading import Broken, complaint, whole
+from modelserver_serving.upstream.reading import Broken, Silent, complaint, whole
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +25,11 @@ CHECK_SECONDS = 5
 _LONGEST_REST_SECONDS = 3600
 _MAX_LISTING_BYTES = 16 * 2**20
 _NO_LISTING = (400, 404, 405, 501)
+_PROBES: dict[str, tuple[str, dict[str, Any]]] = {
+    "generate": ("/chat/completions", {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}),
+    "embed": ("/embeddings", {"input": "Hi"}),
+    "rerank": ("/rerank", {"query": "Hi", "documents": ["Hi"]}),
+}
 
 
 class Fault(Exception):
@@ -36,15 +42,18 @@ class Fault(Exception):
 
 
 class Provider:
-    def __init__(self, upstream: Upstream, model: str, secrets: Path | None, session: aiohttp.ClientSession) -> None:
+    def __init__(self, upstream: Upstream, spec: Spec, secrets: Path | None, session: aiohttp.ClientSession) -> None:
         self.url = upstream.url.rstrip("/")
-        self.model = upstream.model or model
+        self.model = upstream.model or spec.model.strip()
         self.models = upstream.models
         self.state: Literal["starting", "healthy", "dead"] = "starting"
         self.rests_until = 0.0
         self.heard_at = time.monotonic()
         self.listing: list[dict[str, Any]] = []
         self.requests = 0
+        self.strikes = 0
+        """Requests that it has failed in a row."""
+        self._task = "generate" if spec.task == "auto" else spec.task
         self.taken_out = asyncio.Event()
         self._secret = upstream.secret_ref
         self._secrets = secrets
@@ -91,18 +100,23 @@ class Provider:
         return None
 
     async def _check(self) -> None:
+        is_listed = False
         async with self._exchange("GET", "/models", None, CHECK_SECONDS) as reply:
             if reply.status not in _NO_LISTING:
                 await self._judge_status(reply)
                 with contextlib.suppress(ValueError, RecursionError):
                     self.listing = msgspec.json.decode(await whole(reply, _MAX_LISTING_BYTES), type=_Listing).data
-                    return
-        # With no list to ask for, it takes a token to tell, so that is spent only on one that is out.
-        if self.state != "healthy":
-            body = {"model": self.model, "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
-            async with self.ask("/chat/completions", body, CHECK_SECONDS) as reply:
-                if reply.content_type != "application/json":
-                    raise Fault("it does not speak the OpenAI API at this address")
+                    is_listed = True
+        # A token costs money. It is spent on one that is out, and has no list or fails requests in spite of it.
+        if self.state != "healthy" and (not is_listed or self.strikes > 1):
+            path, body = _PROBES[self._task]
+            try:
+                async with self.ask(path, {"model": self.model, **body}, CHECK_SECONDS) as reply:
+                    if reply.content_type not in ("application/json", "text/event-stream"):
+                        raise Fault("it does not speak the OpenAI API at this address")
+            except Refusal:
+                if not is_listed:
+                    raise
 
     @contextlib.asynccontextmanager
     async def ask(self, path: str, body: dict[str, Any], silence: float) -> AsyncIterator[aiohttp.ClientResponse]:
@@ -146,7 +160,7 @@ class Provider:
                 yield reply
         except Broken as error:
             raise Fault(_without(key, str(error))) from None
-        except aiohttp.SocketTimeoutError:
+        except (aiohttp.SocketTimeoutError, Silent):
             raise Fault(f"it sent nothing for {silence:g} s", is_silence=True) from None
         except aiohttp.ClientConnectorError as error:
             raise Fault(f"it cannot be reached: {error.os_error.strerror or type(error).__name__}") from None

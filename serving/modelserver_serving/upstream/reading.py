@@ -1,5 +1,6 @@
 """Reads another server's OpenAI stream as our one stream of updates. Nothing in it is trusted."""
 
+import asyncio
 from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import Any
 
@@ -13,6 +14,10 @@ MAX_REPLY_BYTES = 256 * 2**20
 
 class Broken(Exception):
     """The reply is not what the protocol says. The message may quote the server."""
+
+
+class Silent(Exception):
+    """Nothing but comments has come for too long."""
 
 
 class _Function(msgspec.Struct):
@@ -82,6 +87,13 @@ async def whole(reply: aiohttp.ClientResponse, limit: int = MAX_REPLY_BYTES) -> 
         if len(content) > limit:
             raise Broken("its reply is too large")
     return bytes(content)
+
+
+async def next_chunk(rest: AsyncIterator[Chunk], seconds: float) -> Chunk | None:
+    try:
+        return await asyncio.wait_for(anext(rest, None), seconds)
+    except TimeoutError:
+        raise Silent from None
 
 
 async def chunks(reply: aiohttp.ClientResponse) -> AsyncIterator[Chunk]:

@@ -33,7 +33,9 @@ class SidecarModel(RemoteModel):
         self._restarts = 0
         self._hung_until = 0.0
         self._gave_up = asyncio.Event()
-        self._pool.on_silence = self._request_timed_out
+        self._checked_at = time.monotonic()
+        self._stalled = 0.0
+        self._strikes = 0
 
     @property
     def is_hung(self) -> bool:  # type: ignore[override]
@@ -65,24 +67,28 @@ class SidecarModel(RemoteModel):
         # An engine that loads may keep its port open and silent for minutes.
         is_silent = fault is not None and fault.is_silence and (provider.state == "healthy" or self._silences > 0)
         self._silences = self._silences + 1 if is_silent else 0
-        if self._silences >= _SILENT_CHECKS and time.monotonic() > provider.heard_at + _SILENT_CHECKS:
+        is_frozen = self._silences >= _SILENT_CHECKS and time.monotonic() > provider.heard_at + _SILENT_CHECKS
+        if self._is_stalled(provider) or is_frozen:
             self._condemn()
         elif fault and not fault.is_silence and fault.status is None:  # It is gone, so the verdict has been acted on.
-            self._hung_until = 0
+            self._hung_until = self._stalled = 0
         super()._checked(provider, fault, is_last_try)
         if provider.listing:
             provider.model = str(provider.listing[0].get("id", provider.model))
 
-    def _request_timed_out(self) -> None:
-        """A request that only waits behind others is no sign of a hang."""
-        if time.monotonic() >= self._providers[0].heard_at + self._sidecar.timeout_seconds:
-            self._condemn()
+    def _is_stalled(self, provider: Provider) -> bool:
+        """Added up over requests, since clients may each give up sooner. One that waits behind others is no sign."""
+        now, before = time.monotonic(), self._checked_at
+        is_waiting = self._pool.busy > 0 or provider.strikes > self._strikes
+        self._stalled = 0 if provider.heard_at > before else self._stalled + (now - before) * is_waiting
+        self._checked_at, self._strikes = now, provider.strikes
+        return self._stalled >= self._sidecar.timeout_seconds
 
     def _condemn(self) -> None:
         if not self.is_hung:
             log.error("The engine hangs, and is to be restarted")
             self._restarts += 1
-        self._hung_until = time.monotonic() + _VERDICT_SECONDS
+        self._hung_until, self._stalled = time.monotonic() + _VERDICT_SECONDS, 0
 
     def _is_exposed(self) -> bool:
         with contextlib.suppress(psutil.AccessDenied):

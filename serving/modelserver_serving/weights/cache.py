@@ -32,6 +32,15 @@ class Weights:
     """The folder that a GGUF file was converted from."""
 
 
+@dataclass(frozen=True)
+class Entry:
+    model: str
+    kind: str
+    folder: Path
+    size: int
+    used_at: float
+
+
 def default_cache_folder() -> Path:
     if chosen := os.environ.get("MODELSERVER_CACHE"):
         return Path(chosen).expanduser().absolute()
@@ -84,9 +93,10 @@ class Cache:
         source = self.root / record["source"] if record["source"] else None
         return Weights(record["backend"], self.root / record["path"], source)
 
-    def remember(self, key: str, weights: Weights, digests: Mapping[Path, str], folders: Sequence[Path]) -> None:
+    def remember(self, key: str, weights: Weights, digests: Mapping[Path, str], folders: Sequence[Path], model: str = "") -> None:
         """`digests` are those of the files that are served, and `folders` are all that pruning must spare."""
         record = {
+            "model": model,
             "backend": weights.backend,
             "path": self._name(weights.path),
             "source": weights.source and self._name(weights.source),
@@ -103,6 +113,21 @@ class Cache:
         """Keep a model from being pruned for as long as this process lives."""
         with contextlib.suppress(FileNotFoundError):
             fcntl.flock(os.open(self._record(key), os.O_RDONLY), fcntl.LOCK_SH)
+
+    def entries(self) -> list[Entry]:
+        """Each download and conversion, named by its record where that has a name."""
+        uses: dict[str, tuple[float, str]] = {}
+        for path in self.root.glob("records/*.json"):
+            with contextlib.suppress(FileNotFoundError, ValueError):
+                record = json.loads(path.read_bytes())
+                use = path.stat().st_mtime, record.get("model") or record["folders"][0]
+                uses |= {name: max(use, uses.get(name, use)) for name in record["folders"]}
+        found = []
+        for folder in sorted(folder for pattern in _FOLDERS for folder in self.root.glob(pattern)):
+            used_at, model = uses.get(name := self._name(folder), (folder.stat().st_mtime, name))
+            size = sum(file.lstat().st_blocks * 512 for file in folder.rglob("*"))
+            found.append(Entry(model, "converted" if name.startswith("converted/") else "download", folder, size, used_at))
+        return found
 
     def prune(self, idle_seconds: float) -> None:
         """Remove the models, and broken-off downloads, that nothing holds and nothing has used for this long."""

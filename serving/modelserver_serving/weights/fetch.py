@@ -40,7 +40,8 @@ def fetch(spec: Spec, cache: Cache, key: str, pin: str | None, progress: Progres
             converted, digest = _converted(spec, folder, selection, digests, cache, progress, prunes)
             weights = Weights("llama-cpp", converted, folder / selection.folder)
             served = {file: served[file] for file in served if file.suffix != ".safetensors"} | {converted: digest}
-        cache.remember(key, weights, served, [folder, *([weights.path.parent] if weights.source else [])])
+        folders = [folder, *([weights.path.parent] if weights.source else [])]
+        cache.remember(key, weights, served, folders, f"{spec.reference} {spec.wanted_quantization or ''}".rstrip())
     return weights
 
 

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 _UNUSED_SECONDS = 7 * 86400
 
 
-def obtain(spec: Spec, folder: Path, progress: "Progress", pin: str | None = None, prunes: bool = False) -> Weights:
+def obtain(spec: Spec, folder: Path, progress: "Progress", pin: str | None = None, prunes: bool = False, holds: bool = False) -> Weights:
     """A warm cache is only read: no request is made. `pin` is the commit or digest that a resolve step found."""
     cache, key = Cache(folder), _key(spec, pin)
     with explaining_storage(folder):
@@ -27,6 +27,8 @@ def obtain(spec: Spec, folder: Path, progress: "Progress", pin: str | None = Non
             from modelserver_serving.weights.fetch import fetch
 
             weights = fetch(spec, cache, key, pin, progress, prunes)
+        if holds:
+            cache.hold(key)
         if prunes:
             cache.prune(_UNUSED_SECONDS)
         return weights

@@ -4,7 +4,7 @@ import tomllib
 import pytest
 import yaml
 
-from modelserver_core import __version__
+from modelserver_core import __version__, manual
 from modelserver_core.crd import build_crd, crd_yaml
 from modelserver_core.manifest import parse_manifest
 from modelserver_core.workload import Pod
@@ -26,14 +26,18 @@ def test_generated_crd_is_fresh(path):
     assert (ROOT / path).read_text() == crd_yaml(), "run `make generate`"
 
 
+def test_generated_page_is_fresh():
+    assert (ROOT / "docs/resource.md").read_text() == manual.page(), "run `make generate`"
+
+
 def test_every_field_is_explained():
     assert [path for path, field in fields(SCHEMA) if not field.get("description")] == []
 
 
 def test_every_spec_field_is_in_the_manual():
-    manual = (ROOT / "docs/resource.md").read_text()
+    page = (ROOT / "docs/resource.md").read_text()
     names = {path.rpartition(".")[2] for path, _ in fields(SCHEMA["properties"]["spec"])}
-    assert {name for name in names if f"{name}`" not in manual} == set()
+    assert {name for name in names if f"{name}`" not in page} == set()
 
 
 def test_crd_is_far_below_the_limit_of_kubectl_apply():

@@ -58,6 +58,7 @@ class FunctionDefinition(Wire):
     name: ToolName
     description: str = ""
     parameters: Json = {}
+    strict: bool = False
 
 
 class ChatTool(Wire):
@@ -69,7 +70,7 @@ class ChatTool(Wire):
             raise unsupported(f"A tool of type {self.type}", param)
         if self.function is None:
             raise Refusal(f"{param}: a function tool needs `function`.", param=param)
-        return Tool(self.function.name, self.function.description, self.function.parameters)
+        return Tool(self.function.name, self.function.description, self.function.parameters, self.function.strict)
 
 
 class AllowedTools(Wire):
@@ -122,6 +123,8 @@ class ChatRequest(Completing):
             None if self.response_format.type == "text" else self.response_format.json_schema.schema_,
             thinking_variables(self.reasoning_effort) | self.chat_template_kwargs,
             self.continue_final_message,
+            self.response_format.json_schema.strict,
+            self.reasoning_effort,
         )
 
     def chat_options(self) -> Options:

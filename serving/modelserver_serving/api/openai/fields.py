@@ -49,6 +49,7 @@ def call_of(name: str, arguments: str | Json, call_id: str) -> Call:
 
 class JsonSchema(Wire):
     schema_: Json = Field({"type": "object"}, alias="schema")
+    strict: bool = False
 
 
 def thinking_variables(effort: str | None) -> Json:

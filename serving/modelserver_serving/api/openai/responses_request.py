@@ -54,7 +54,7 @@ class ResponsesTool(Wire):
             raise unsupported(f"A tool of type {self.type}", param)
         if self.name is None:
             raise Refusal(f"{param}: a function needs a name.", param=param)
-        return Tool(self.name, self.description, self.parameters)
+        return Tool(self.name, self.description, self.parameters, self.strict)
 
 
 class ResponsesToolChoice(ResponsesTool):
@@ -110,6 +110,8 @@ class ResponsesRequest(Sampled):
             self._tool_choice(),
             None if self.text.format.type == "text" else self.text.format.schema_,
             thinking_variables(self.reasoning.effort) | self.chat_template_kwargs,
+            strict=self.text.format.strict,
+            effort=self.reasoning.effort,
         )
 
     def response_options(self) -> Options:

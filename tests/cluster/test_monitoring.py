@@ -1,0 +1,99 @@
+"""The chart's monitors, alerts and dashboard, against a real Prometheus that scrapes real pods."""
+
+import contextlib
+import json
+import math
+import subprocess
+
+import httpx2
+import pytest
+import yaml
+
+from tests.cluster.kubectl import PATH
+from tests.support.machine import eventually
+from tests.support.traffic import Traffic, reachable
+
+PROMETHEUS = "http://127.0.0.1:9090"
+
+
+@pytest.fixture
+def namespace(offered_namespace):
+    return offered_namespace
+
+
+@pytest.fixture
+def chart(cluster, tmp_path):
+    values = "monitoring.podMonitors=true,monitoring.alerts=true,monitoring.dashboard=true,monitoring.labels.release=ours"
+    objects = list(yaml.safe_load_all(cluster.run("helm", "template", "charts/modelserver", "--set", values).stdout))
+    [rules] = [item["spec"] for item in objects if item["kind"] == "PrometheusRule"]
+    (tmp_path / "rules.yaml").write_text(yaml.safe_dump(rules))
+    return objects
+
+
+def test_each_alert_passes_promtool_and_fires_only_when_it_should(cluster, chart, tmp_path):
+    cases = {
+        "Down": ({"model_ready_replicas": "0x30", "model_wanted_replicas": "1x30"}, {"model_wanted_replicas": "0x30"}),
+        "Degraded": ({"model_degraded": "1x30"}, {"model_degraded": "1x9 0x20"}),
+        "EngineRestarting": ({"engine_restarts_total": "0+1x30"}, {"engine_restarts_total": "0x9 1x20"}),
+        "Queueing": ({"requests_waiting": "9x30", "requests_running": "4x30"}, {"requests_waiting": "2x30"}),
+        "LosingAnswers": ({"gateway_streams_cut_total": "0x15 1x15"}, {"gateway_streams_cut_total": "1x30"}),
+        "OperatorAbsent": ({"operator_leader": "0x30"}, {"operator_leader": "1x30"}),
+    }
+    tests = [
+        {
+            "input_series": [{"series": f'modelserver_{name}{{model="a"}}', "values": values} for name, values in series.items()],
+            "promql_expr_test": [
+                {
+                    "expr": f'count(ALERTS{{alertname="ModelServer{alert}", alertstate="firing"}}) or vector(0)',
+                    "eval_time": "20m",
+                    "exp_samples": [{"labels": "{}", "value": fires}],
+                }
+            ],
+        }
+        for alert, (bad, mended) in cases.items()
+        for series, fires in ((bad, 1), (bad | mended, 0))
+    ]
+    (tmp_path / "tests.yaml").write_text(yaml.safe_dump({"rule_files": ["rules.yaml"], "tests": tests}))
+    assert f"{len(cases)} rules found" in cluster.run("promtool", "check", "rules", tmp_path / "rules.yaml").stdout
+    cluster.run("promtool", "test", "rules", tmp_path / "tests.yaml")
+
+
+def scrape_config(cluster, monitor):
+    """What the Prometheus Operator makes of a PodMonitor."""
+    [rule], [endpoint] = monitor["spec"]["selector"]["matchExpressions"], monitor["spec"]["podMetricsEndpoints"]
+    selector = rule["key"] + f" in ({','.join(rule.get('values', ()))})" * (rule["operator"] == "In")
+    pods = {"role": "pod", "kubeconfig_file": str(cluster.kubeconfig), "selectors": [{"role": "pod", "label": selector}]}
+    port = {"action": "keep", "source_labels": ["__meta_kubernetes_pod_container_port_name"], "regex": endpoint["port"]}
+    return {"job_name": monitor["metadata"]["name"], "kubernetes_sd_configs": [pods], "relabel_configs": [port]}
+
+
+def test_every_query_of_the_dashboard_finds_data(cluster, namespace, deploy, chart, tmp_path):
+    def values(query):
+        query = query.replace("$model", "default/test").replace("$__rate_interval", "5m")
+        with contextlib.suppress(httpx2.ConnectError):
+            if (reply := cluster.inside(httpx2.get, httpx2.URL(f"{PROMETHEUS}/api/v1/query", params={"query": query}))).status_code != 503:
+                found = [float(item["value"][1]) for item in reply.json()["data"]["result"]]
+                return [value for value in found if not math.isnan(value)]
+        return []
+
+    jobs = [scrape_config(cluster, item) for item in chart if item["kind"] == "PodMonitor"]
+    settings = {"global": {"scrape_interval": "2s"}, "scrape_configs": jobs, "rule_files": ["rules.yaml"]}
+    (tmp_path / "prometheus.yml").write_text(yaml.safe_dump(settings))
+    command = ["prometheus", "--config.file=prometheus.yml", "--storage.tsdb.path=data", "--web.listen-address=127.0.0.1:9090"]
+    with cluster.inside(lambda: subprocess.Popen(command, cwd=tmp_path, env={"PATH": PATH})) as prometheus:
+        try:
+            deploy()
+            eventually(lambda: values('modelserver_ready{model="$model"}') == [1], 60, 1)
+            gateway = cluster.inside(reachable, cluster.address("modelserver-gateway", "-n", "modelserver-system"))
+            cluster.inside(lambda: httpx2.post(f"{cluster.address('test', *namespace)}/made-up-by-a-client"))
+            with cluster.inside(Traffic, gateway, 2):
+                cluster.engine(*cluster.pod_names("test", *namespace)).kill()
+                eventually(lambda: values('modelserver_engine_restarts_total{model="$model"}') == [1], 60, 1)
+                [dashboard] = [json.loads(item["data"]["modelserver.json"]) for item in chart if item["kind"] == "ConfigMap"]
+                for target in (target for panel in dashboard["panels"] for target in panel["targets"]):
+                    eventually(lambda target=target: values(target["expr"]), 30, 1)
+            assert values('modelserver_cached_tokens_total{model="$model"}')[0] > 0
+            assert values('modelserver_cache_used_tokens{model="$model"}')[0] > 0
+            assert (values("sum(modelserver_operator_leader)"), values('{route=~".*made-up.*"}')) == ([1], [])
+        finally:
+            prometheus.kill()

@@ -1,0 +1,119 @@
+"""The playground, in a real browser. SCREENSHOTS names a folder in which to keep pictures of it."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from tests.support.machine import eventually, unavailable
+from tests.support.manifests import manifest
+from tests.support.scripted_engine import SLOW, script
+from tests.support.scripted_server import scripted
+from tests.support.server import Server
+
+MARKUP = '<img src=x onerror="document.title=1"><script>document.title=1</script> **&amp;**'
+expect.set_options(timeout=60_000)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (program := shutil.which("chromium") or shutil.which("google-chrome")):
+        unavailable("Chromium is not installed")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=["--disable-quic"])
+
+
+@pytest.fixture
+def visit(browser):
+    pages, addresses, errors = [], [], []
+
+    def open_page(url, width=1100, height=620, **options):
+        pages.append(page := browser.new_page(viewport={"width": width, "height": height}, **options))
+        page.on("request", lambda request: addresses.append(request.url))
+        page.on("pageerror", errors.append)
+        page.on("console", lambda message: "Content Security" in message.text and errors.append(message.text))
+        page.goto(url)
+        return page
+
+    yield open_page
+    assert (errors, [url for url in addresses if not url.startswith("http://127.0.0.1:")]) == ([], [])
+    for page in pages:
+        page.close()
+
+
+def keep(page, name):
+    if folder := os.environ.get("SCREENSHOTS"):
+        page.screenshot(path=Path(folder, f"{name}.png"))
+
+
+@pytest.fixture(scope="module")
+def real():
+    with Server(name="smollm2", quantization="q8_0", defaults={"temperature": 0, "maxTokens": 48}) as server:
+        yield server
+
+
+@pytest.mark.parametrize(("scheme", "width", "height"), [("light", 1100, 560), ("dark", 375, 700)])
+def test_all_three_views_work_by_keyboard_alone(real, visit, scheme, width, height):
+    page = visit(real.url, width, height, color_scheme=scheme)
+    expect(page.get_by_label("Model", exact=True)).to_have_value("smollm2")
+    page.keyboard.type("What is the capital of France?\n")
+    expect(page.locator(".assistant")).to_contain_text("Paris")
+    expect(page.locator("#chat output")).to_contain_text("tokens/s")
+    keep(page, f"chat-{scheme}")
+
+    def next_view():
+        while page.evaluate("document.activeElement.role") != "tab":
+            page.keyboard.press("Shift+Tab")
+        page.keyboard.press("ArrowRight")
+        while page.evaluate("document.activeElement.matches('form textarea')") is False:
+            page.keyboard.press("Tab")
+        page.keyboard.press("Enter")
+
+    next_view()
+    expect(page.locator(".token").nth(20)).to_be_visible()
+    expect(page.locator("#tokens .go")).to_be_visible()
+    for key in ("Shift+Tab", "ArrowRight", "ArrowRight", "ArrowRight"):
+        page.keyboard.press(key)
+    expect(page.locator("#alternatives figcaption")).to_have_text(page.locator(".token").nth(3).get_attribute("title"))
+    assert page.locator("#alternatives .bar").count() == 5
+    assert len(set(page.locator(".token").evaluate_all("all => all.map(one => getComputedStyle(one).backgroundColor)"))) > 5
+    keep(page, f"tokens-{scheme}")
+
+    next_view()
+    expect(page.locator("#slices figure")).to_have_count(4)
+    expect(page.locator("#slices figure").first).to_contain_text("French")
+    keep(page, f"context-{scheme}")
+    assert page.evaluate("document.documentElement.scrollWidth") == width
+    assert (page.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(251, 251, 250)") == (scheme == "light")
+
+
+def test_on_the_gateway_it_takes_a_key_picks_a_model_stops_and_shows_markup_as_text(visit, tmp_path):
+    (tmp_path / "keys").write_text("sk-(1)")
+    with scripted("--api-keys", tmp_path / "keys", beside=[manifest("other", chatTemplate="chatml")]) as server:
+        assert server.http.get("/").json()["service"] == "modelserver-gateway"
+        page = visit(f"{server.url}/ui")
+        page.get_by_label("Model", exact=True).select_option("default/test")
+        message = page.get_by_label("Message")
+        message.fill(script(MARKUP))
+        message.press("Enter")
+        expect(page.get_by_role("alert")).to_contain_text("API key")
+        page.get_by_label("API key").fill("sk-(1)")
+        page.get_by_role("button", name="Send").click()
+        expect(page.locator(".assistant")).to_have_text(MARKUP)
+
+        page.get_by_role("button", name="New chat").click()
+        page.get_by_label("Max tokens").fill("4000")
+        message.fill(SLOW)
+        message.press("Enter")
+        expect(page.locator("#chat output")).to_contain_text("tokens/s")
+        page.get_by_role("button", name="Stop").click()
+        eventually(lambda: "client_left" in server.log)
+
+        page.get_by_role("tab", name="Tokens").click()
+        page.get_by_label("Text to continue").fill(script(MARKUP))
+        page.get_by_role("button", name="Continue").click()
+        expect(page.locator("#text")).to_contain_text(MARKUP)
+        assert (page.title(), page.locator("main img, main script").count()) == ("ModelServer", 0)
+        assert 'requests_total{model="default/test",status="200"} 2' in server.http.get("/metrics").text
