@@ -32,7 +32,7 @@ print(time.perf_counter() - began)
 
 def engine_kill(bench: Bench) -> str:
     url, cluster = bench.deploy(resources={"requests": {"cpu": "100m"}, "limits": {"memory": "2Gi"}}), bench.cluster
-    [pod], rows = cluster.pod_names("test"), []
+    [pod], rows = cluster.pod_names("test"), list[tuple[float, ...]]()
     for _ in range(bench.rounds):
         start = float(cluster.kubectl("exec", pod, "--", "python", "-c", _WARM_START))
         cold = ask_once(url, question(bench.prose.take(400), 1))

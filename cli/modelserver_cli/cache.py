@@ -24,7 +24,18 @@ def _show(entries: list[Entry], as_json: bool, what: str) -> None:
     times = [datetime.fromtimestamp(entry.used_at, UTC) for entry in entries]
     pairs = list(zip(entries, times, strict=True))
     if as_json:
-        print_json([{"model": item.model, "kind": item.kind, "folder": str(item.folder), "bytes": item.size, "usedAt": at.isoformat()} for item, at in pairs])
+        print_json(
+            [
+                {
+                    "model": item.model,
+                    "kind": item.kind,
+                    "folder": str(item.folder),
+                    "bytes": item.size,
+                    "usedAt": at.isoformat(),
+                }
+                for item, at in pairs
+            ]
+        )
         return
     if entries:
         rows = ((item.model, item.kind, in_units(item.size), f"{at.astimezone():%Y-%m-%d %H:%M}") for item, at in pairs)

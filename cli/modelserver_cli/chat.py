@@ -15,8 +15,9 @@ from modelserver_core import names
 from modelserver_core.status import Failure
 
 
-
-def chat(kubectl: Kubectl, name: str, key: str | None, system: str | None, max_tokens: int | None, as_json: bool) -> None:
+def chat(
+    kubectl: Kubectl, name: str, key: str | None, system: str | None, max_tokens: int | None, as_json: bool
+) -> None:
     """Each line of standard input is a turn."""
     is_live = sys.stdin.isatty()
     _route(kubectl, name)
@@ -54,7 +55,9 @@ def _route(kubectl: Kubectl, name: str) -> tuple[Kubectl, str, int]:
     if status.get("readyReplicas"):
         return kubectl, f"service/{status['serviceName']}", 80
     if port := status.get("autoscaling", {}).get("wakePort"):
-        for gateway in kubectl.get("services", "--all-namespaces", f"--selector=app.kubernetes.io/name={names.GATEWAY}")["items"]:
+        for gateway in kubectl.get(
+            "services", "--all-namespaces", f"--selector=app.kubernetes.io/name={names.GATEWAY}"
+        )["items"]:
             return replace(kubectl, namespace=gateway["metadata"]["namespace"]), f"deployment/{names.GATEWAY}", port
     raise Failure("NotReady", explain(resource).text())
 
@@ -62,16 +65,19 @@ def _route(kubectl: Kubectl, name: str) -> tuple[Kubectl, str, int]:
 def _answer(kubectl: Kubectl, name: str, key: str | None, body: dict[str, object]) -> Iterator[str]:
     through, target, remote_port = _route(kubectl, name)
     headers = {"authorization": f"Bearer {key.strip()}"} if key else {}
-    with through.forwarding(target, remote_port) as port, contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as server:
-        with contextlib.suppress(OSError, http.client.HTTPException, ValueError):
-            server.request("POST", "/v1/chat/completions", json.dumps(body | {"stream": True}), headers)
-            if (reply := server.getresponse()).status == 401:
-                raise Failure("AccessDenied", f"{name} needs a valid key: set MODELSERVER_API_KEY.")
-            for line in reply:
-                if (data := line.removeprefix(b"data:").strip()) == b"[DONE]":
-                    return
-                if data.startswith(b"{"):
-                    if "error" in (chunk := json.loads(data)):
-                        raise Failure("Refused", chunk["error"]["message"])
-                    yield from filter(None, (choice["delta"].get("content") for choice in chunk["choices"]))
+    with (
+        through.forwarding(target, remote_port) as port,
+        contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as server,
+        contextlib.suppress(OSError, http.client.HTTPException, ValueError),
+    ):
+        server.request("POST", "/v1/chat/completions", json.dumps(body | {"stream": True}), headers)
+        if (reply := server.getresponse()).status == 401:
+            raise Failure("AccessDenied", f"{name} needs a valid key: set MODELSERVER_API_KEY.")
+        for line in reply:
+            if (data := line.removeprefix(b"data:").strip()) == b"[DONE]":
+                return
+            if data.startswith(b"{"):
+                if "error" in (chunk := json.loads(data)):
+                    raise Failure("Refused", chunk["error"]["message"])
+                yield from filter(None, (choice["delta"].get("content") for choice in chunk["choices"]))
     raise Failure("Unreachable", "The connection was lost before the answer was whole.")

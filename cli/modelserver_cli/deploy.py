@@ -16,7 +16,13 @@ from modelserver_core.resource import ModelServer
 from modelserver_core.status import Failure
 
 # How long to bear with what often passes by itself.
-_PATIENCE_SECONDS = {"Unseen": 45, "Unreachable": 45, "UpstreamUnavailable": 15, "ImageUnavailable": 45, "OOMKilled": 10}
+_PATIENCE_SECONDS = {
+    "Unseen": 45,
+    "Unreachable": 45,
+    "UpstreamUnavailable": 15,
+    "ImageUnavailable": 45,
+    "OOMKilled": 10,
+}
 _PATIENCE_SECONDS |= dict.fromkeys(("Unschedulable", "ClaimPending", "ClaimNotShareable", "VolumeUnavailable"), 300)
 
 
@@ -25,10 +31,16 @@ def document(resource: ModelServer, namespace: str | None) -> dict[str, Any]:
     if isinstance(resource.spec.reference, PathReference) and not resource.spec.pod.volume_mounts:
         raise Failure("InvalidSpec", f"Pods cannot see {resource.spec.model}: use pvc://, s3://, oci:// or an address.")
     given = resource.as_given()
-    metadata = {name: given["metadata"][name] for name in ("name", "namespace", "labels", "annotations") if name in given["metadata"]}
+    metadata = {
+        name: given["metadata"][name]
+        for name in ("name", "namespace", "labels", "annotations")
+        if name in given["metadata"]
+    }
     metadata.get("annotations", {}).pop("kubectl.kubernetes.io/last-applied-configuration", None)
     if namespace and metadata.setdefault("namespace", namespace) != namespace:
-        raise Failure("InvalidSpec", f"{metadata['name']} is for the namespace {metadata['namespace']}, not {namespace}.")
+        raise Failure(
+            "InvalidSpec", f"{metadata['name']} is for the namespace {metadata['namespace']}, not {namespace}."
+        )
     return {"apiVersion": resource.api_version, "kind": resource.kind, "metadata": metadata, "spec": given["spec"]}
 
 
@@ -44,7 +56,11 @@ def deploy(documents: list[dict[str, Any]], kubectl: Kubectl, timeout: float, as
 
 def _follow(resource: dict[str, Any], kubectl: Kubectl, deadline: float) -> Explanation:
     kubectl, console = replace(kubectl, namespace=resource["metadata"]["namespace"]), Console(stderr=True)
-    columns = progress.BarColumn(20), progress.TimeElapsedColumn(), progress.TextColumn("{task.description}", markup=False)
+    columns = (
+        progress.BarColumn(20),
+        progress.TimeElapsedColumn(),
+        progress.TextColumn("{task.description}", markup=False),
+    )
     with progress.Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
         task, reason, since, shown = None, "", 0.0, None
         while True:
@@ -56,7 +72,11 @@ def _follow(resource: dict[str, Any], kubectl: Kubectl, deadline: float) -> Expl
                 if not console.is_terminal and found.state == "working":
                     print(line, file=sys.stderr)
             is_stuck = found.state == "failing" or reason == "Unseen"
-            if found.state == "well" or now >= deadline or (is_stuck and now >= since + _PATIENCE_SECONDS.get(reason, 0)):
+            if (
+                found.state == "well"
+                or now >= deadline
+                or (is_stuck and now >= since + _PATIENCE_SECONDS.get(reason, 0))
+            ):
                 return found
             # A bar that has had a total cannot go back to having none.
             if task is None or shown != (percent is None):

@@ -41,7 +41,9 @@ def explain(resource: dict[str, Any]) -> Explanation:
         return Explanation(namespace, name, state, reason, summary, [*advice, *warnings], status.get("url"))
 
     if status.get("observedGeneration") != metadata["generation"]:
-        advice = f"If this lasts, check that the operator runs, and that the chart's watchNamespaces allows {namespace}."
+        advice = (
+            f"If this lasts, check that the operator runs, and that the chart's watchNamespaces allows {namespace}."
+        )
         return said("working", "Unseen", "has changed, and the operator has not looked at it yet.", advice)
     conditions = {item["type"]: item for item in status["conditions"]}
     ready, progress, degraded = (conditions[kind] for kind in ("Ready", "Progressing", "Degraded"))
@@ -51,7 +53,13 @@ def explain(resource: dict[str, Any]) -> Explanation:
         where = f"kubectl logs -n {namespace} -l {status['selector']} --all-containers"
         more = where if degraded["reason"] in _ABOUT_THE_PODS else f"kubectl describe -n {namespace} modelserver/{name}"
         summary = f"{answers}, but needs attention" if is_up else "cannot answer"
-        return said("failing", degraded["reason"], f"{summary} ({degraded['reason']}).", degraded["message"], f"For more: {more}")
+        return said(
+            "failing",
+            degraded["reason"],
+            f"{summary} ({degraded['reason']}).",
+            degraded["message"],
+            f"For more: {more}",
+        )
     download = f" ({status['download']['summary']})" if "download" in status else ""
     notes = [progress["message"]] * (progress["reason"] in ("Paused", "UpgradeQueued", "UpgradeHeld"))
     if progress["reason"] == "RollingOut" and is_up:
@@ -72,5 +80,7 @@ def show_status(kubectl: Kubectl, name: str | None, everywhere: bool, as_json: b
     if as_json:
         print_json(asdict(found[0]) if name else [asdict(item) for item in found])
     else:
-        print("\n".join(item.text() for item in found) or "There is no ModelServer here. Try `modelserver deploy MODEL`.")
+        print(
+            "\n".join(item.text() for item in found) or "There is no ModelServer here. Try `modelserver deploy MODEL`."
+        )
     return min(filter(None, (EXIT_CODES[item.state] for item in found)), default=0)

@@ -12,7 +12,6 @@ from modelserver_cli import companions
 from modelserver_cli.listening import listen
 from modelserver_cli.progress import LoggedProgress, ProgressBar
 from modelserver_core import peers
-from modelserver_core.manifest import MAX_MANIFEST_BYTES, parse_manifest, parse_manifests
 from modelserver_core.resource import ModelServer, Spec
 from modelserver_core.status import Failure
 from modelserver_serving.startup import Hosting, serve

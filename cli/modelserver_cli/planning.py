@@ -58,13 +58,21 @@ def show_plan(resources: list[ModelServer], as_json: bool) -> None:
         return print_json(plans if plans[1:] else plans[0])
     for needs in plans:
         print(f"{needs['name']}, on {needs['backend']}{', after conversion' * needs['converts']}. Each replica needs:")
-        rows = [("memory", in_units(needs["memoryBytes"]) + ", besides the GPU's, which is not estimated" * needs["usesGpu"])]
+        rows = [
+            (
+                "memory",
+                in_units(needs["memoryBytes"]) + ", besides the GPU's, which is not estimated" * needs["usesGpu"],
+            )
+        ]
         if needs["fetchMemoryBytes"] > needs["memoryBytes"]:
             rows.append(("while fetching", in_units(needs["fetchMemoryBytes"])))
         if other := needs.get("workers") or needs.get("engine"):
             label = f"each of {other['count']} workers" if "count" in other else "its engine"
             rows.append((label, f"{in_units(other['memoryBytes'])}, {other['cores']:g} cores"))
-        rows += [("cores", f"{needs['cores']:g}"), ("disk", f"{in_units(needs['diskBytes'])}, for a download of {in_units(needs['downloadBytes'])}")]
+        rows += [
+            ("cores", f"{needs['cores']:g}"),
+            ("disk", f"{in_units(needs['diskBytes'])}, for a download of {in_units(needs['downloadBytes'])}"),
+        ]
         rows += [("context", f"{needs['contextLength']} tokens")] if needs["contextLength"] else []
         print_table(("", *row) for row in rows)
     return None
@@ -73,13 +81,22 @@ def show_plan(resources: list[ModelServer], as_json: bool) -> None:
 def rendered(resource: ModelServer, namespace: str | None, registry: str) -> list[Object]:
     """With the chart's defaults. What only a cluster can supply, such as ids and addresses, is zeros."""
     spec, given = resource.spec, resource.as_given()
-    given["metadata"] |= {"namespace": namespace or resource.metadata.namespace or "default", "uid": _NO_UID, "generation": 1}
+    given["metadata"] |= {
+        "namespace": namespace or resource.metadata.namespace or "default",
+        "uid": _NO_UID,
+        "generation": 1,
+    }
     given.pop("status", None)
     images = {"servingImage": "serving", "servingCudaImage": "serving-cuda"}
-    settings = Settings.model_validate({name: f"{registry}/modelserver-{image}:{__version__}" for name, image in images.items()})
+    settings = Settings.model_validate(
+        {name: f"{registry}/modelserver-{image}:{__version__}" for name, image in images.items()}
+    )
     ours = storage.cache_claim_name(resource.metadata.name, spec) if spec.storage and spec.storage.size else None
     usual = {"spec": {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Ei"}}}}
-    observed = Observed(given, claims={name: None if name == ours else usual for name in storage.claim_names(resource.metadata.name, spec)})
+    observed = Observed(
+        given,
+        claims={name: None if name == ours else usual for name in storage.claim_names(resource.metadata.name, spec)},
+    )
     if spec.autoscaling:
         spec = spec.model_copy(update={"replicas": max(1, spec.autoscaling.min_replicas)})
 

@@ -20,7 +20,7 @@ shows in the status.
 | --- | --- |
 | `{names.REFRESH_ANNOTATION}` | A new value [resolves the model again](models.md#resolving). |
 | `{names.RESTART_ANNOTATION}` | A new value replaces the pods, and tries a revision again that was rolled back. |
-| `{names.PAUSED_ANNOTATION}` | Unless it is `"false"`, the operator changes nothing but the status, so it neither heals nor scales. |
+| `{names.PAUSED_ANNOTATION}` | Unless it is `"false"`, the operator only writes the status. |
 """
 
 
@@ -55,7 +55,9 @@ def page() -> str:
     parts = build_crd()["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]
     sections = ((name, field) for name, field in parts["spec"]["properties"].items() if _is_section(field))
     tables = (_table(f"### `{name}`", field, True) for name, field in sections)
-    return "".join((_OPENING, _table("## Spec", parts["spec"], False), *tables, _table("## Status", parts["status"], True)))
+    return "".join(
+        (_OPENING, _table("## Spec", parts["spec"], False), *tables, _table("## Status", parts["status"], True))
+    )
 
 
 if __name__ == "__main__":

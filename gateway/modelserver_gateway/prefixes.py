@@ -1,6 +1,7 @@
 """Hashes a prompt in blocks, and guesses which blocks a replica still has cached."""
 
 import itertools
+import math
 import zlib
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
@@ -8,7 +9,8 @@ from collections.abc import Iterable, Sequence
 from modelserver_core.errors import MAX_BODY_BYTES
 
 BLOCK_BYTES = 256
-BYTES_PER_TOKEN = 4
+# On the high side: a prompt that is wrongly thought cached costs less than one that is forgotten and moved.
+BYTES_PER_TOKEN = 5
 
 
 def _block_ends() -> list[int]:
@@ -21,6 +23,7 @@ def _block_ends() -> list[int]:
 
 _ENDS = _block_ends()
 _SIZES = [end - start for start, end in itertools.pairwise([0, *_ENDS])]
+_clock = itertools.count()
 
 
 def blocks_of(prompt: bytes) -> list[int]:
@@ -47,7 +50,8 @@ def from_text(text: str) -> list[int]:
 class Warmth:
     def __init__(self, cache_tokens: int = 16384) -> None:
         self.cache_tokens = cache_tokens
-        self._sizes: OrderedDict[int, int] = OrderedDict()
+        # For each hash, its block's size and when it was last used, oldest first.
+        self._blocks: OrderedDict[int, tuple[int, int]] = OrderedDict()
         self._filled = 0
 
     @property
@@ -56,12 +60,22 @@ class Warmth:
 
     def match(self, blocks: Sequence[int]) -> int:
         """How many bytes of this prompt are probably cached."""
-        return length_of(next((index for index, value in enumerate(blocks) if value not in self._sizes), len(blocks)))
+        return length_of(next((index for index, value in enumerate(blocks) if value not in self._blocks), len(blocks)))
+
+    def newest_victim(self, size: int) -> float:
+        """When the most recent of the blocks that this many new bytes would push out was used."""
+        room, newest = self.room, -math.inf
+        for length, used in self._blocks.values():
+            if room >= size:
+                break
+            room, newest = room + length, used
+        return newest
 
     def add(self, blocks: Sequence[int]) -> None:
+        now = next(_clock)
         # The end first, so that it is forgotten first, as the replica does.
         for index in reversed(range(len(blocks))):
-            self._filled += _SIZES[index] - self._sizes.pop(blocks[index], 0)
-            self._sizes[blocks[index]] = _SIZES[index]
+            self._filled += _SIZES[index] - self._blocks.pop(blocks[index], (0, 0))[0]
+            self._blocks[blocks[index]] = _SIZES[index], now
         while self.room < 0:
-            self._filled -= self._sizes.popitem(last=False)[1]
+            self._filled -= self._blocks.popitem(last=False)[1][0]

@@ -35,12 +35,16 @@ def choose(replicas: Sequence[Replica], blocks: Sequence[int], target: int | Non
     if len(replicas) == 1:
         return replicas[0]
     least = min(replica.load for replica in replicas)
-    willing = [item for item in replicas if item.load < (target or item.slots) or item.load <= least * _TOLERANCE]
+    # The others' count is a second old, and in a conversation it often holds this very client's last turn.
+    willing = [
+        item
+        for item in replicas
+        if item.load - bool(item.others) < (target or item.slots) or item.load <= least * _TOLERANCE
+    ]
     matches = [replica.warmth.match(blocks) for replica in willing]
-    best, size = max(matches), length_of(len(blocks))
+    best = max(matches)
     warm = [replica for replica, match in zip(willing, matches, strict=True) if match >= best - _NEGLIGIBLE_BYTES]
-    # What is new goes where it pushes nothing out, if there is such a place.
-    new = size - best if size - best > 2 * _NEGLIGIBLE_BYTES else 0
-    return min(
-        warm, key=lambda item: (item.warmth.room < new, item.load, -item.warmth.room * bool(new), random.random())
-    )
+    if (new := length_of(len(blocks)) - best) <= 2 * _NEGLIGIBLE_BYTES:
+        return min(warm, key=lambda item: (item.load, random.random()))
+    # So that the replicas' caches together act as one, which forgets what was least recently used.
+    return min(warm, key=lambda item: (item.warmth.newest_victim(new), item.load, -item.warmth.room, random.random()))

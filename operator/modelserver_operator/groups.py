@@ -58,15 +58,20 @@ def group(observed: Observed, head: Object, template: Object, size: int) -> list
 
 
 def abandoned(observed: Observed) -> list[tuple[Object, Object]]:
-    """The workers of a head that was evicted, or is on a lost node, would hold their room for as long as it is listed."""
+    """The workers of a head that was evicted, or is on a lost node, would hold their room while it is listed."""
     pairs = []
     for head in observed.owned_pods:
         deadline = seconds(head["metadata"].get("deletionTimestamp"))
         if head["status"].get("phase") in ("Failed", "Succeeded") or 0 < deadline < observed.now:
             for live in observed.owned_by(head, "Deployment"):
-                metadata = {name: live["metadata"][name] for name in ("namespace", "name", "labels", "annotations", "ownerReferences")}
+                metadata = {
+                    name: live["metadata"][name]
+                    for name in ("namespace", "name", "labels", "annotations", "ownerReferences")
+                }
                 body = {"replicas": 0, **{name: live["spec"][name] for name in ("selector", "template")}}
-                pairs.append(({"apiVersion": "apps/v1", "kind": "Deployment", "metadata": metadata, "spec": body}, live))
+                pairs.append(
+                    ({"apiVersion": "apps/v1", "kind": "Deployment", "metadata": metadata, "spec": body}, live)
+                )
     return pairs
 
 

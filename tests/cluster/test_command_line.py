@@ -19,7 +19,9 @@ def plugin(cluster, namespace, hub):
         environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{PATH}"}
         command = ["kubectl", "modelserver", *namespace, *arguments]
         command += ["--kubeconfig", cluster.kubeconfig] * (arguments[0] != "render")
-        result = cluster.inside(lambda: subprocess.run(command, input=text, env=environment, capture_output=True, text=True))
+        result = cluster.inside(
+            lambda: subprocess.run(command, input=text, env=environment, capture_output=True, text=True)
+        )
         assert result.returncode == code, result.stdout + result.stderr
         return result
 
@@ -28,7 +30,10 @@ def plugin(cluster, namespace, hub):
 
 def test_deploy_follows_a_model_until_it_can_be_talked_to_even_in_its_sleep(cluster, namespace, plugin):
     result = plugin("deploy", "org/gguf", "--context-length=512")
-    assert (f"answers at http://gguf.{namespace[1]}.svc/v1" in result.stdout, "gguf is " in result.stderr) == (True, True)
+    assert (f"answers at http://gguf.{namespace[1]}.svc/v1" in result.stdout, "gguf is " in result.stderr) == (
+        True,
+        True,
+    )
     turns = "What is the capital of France?\r\n\r\nAnd of Italy?\n"
     cluster.patch("gguf", *namespace, autoscaling={"minReplicas": 0, "maxReplicas": 1, "idleSeconds": 6})
     replies = plugin("chat", "gguf", "--max-tokens=12", "-o", "json", text=turns).stdout.splitlines()

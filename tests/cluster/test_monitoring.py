@@ -23,7 +23,9 @@ def namespace(offered_namespace):
 
 @pytest.fixture
 def chart(cluster, tmp_path):
-    values = "monitoring.podMonitors=true,monitoring.alerts=true,monitoring.dashboard=true,monitoring.labels.release=ours"
+    values = (
+        "monitoring.podMonitors=true,monitoring.alerts=true,monitoring.dashboard=true,monitoring.labels.release=ours"
+    )
     objects = list(yaml.safe_load_all(cluster.run("helm", "template", "charts/modelserver", "--set", values).stdout))
     [rules] = [item["spec"] for item in objects if item["kind"] == "PrometheusRule"]
     (tmp_path / "rules.yaml").write_text(yaml.safe_dump(rules))
@@ -41,7 +43,9 @@ def test_each_alert_passes_promtool_and_fires_only_when_it_should(cluster, chart
     }
     tests = [
         {
-            "input_series": [{"series": f'modelserver_{name}{{model="a"}}', "values": values} for name, values in series.items()],
+            "input_series": [
+                {"series": f'modelserver_{name}{{model="a"}}', "values": values} for name, values in series.items()
+            ],
             "promql_expr_test": [
                 {
                     "expr": f'count(ALERTS{{alertname="ModelServer{alert}", alertstate="firing"}}) or vector(0)',
@@ -62,7 +66,11 @@ def scrape_config(cluster, monitor):
     """What the Prometheus Operator makes of a PodMonitor."""
     [rule], [endpoint] = monitor["spec"]["selector"]["matchExpressions"], monitor["spec"]["podMetricsEndpoints"]
     selector = rule["key"] + f" in ({','.join(rule.get('values', ()))})" * (rule["operator"] == "In")
-    pods = {"role": "pod", "kubeconfig_file": str(cluster.kubeconfig), "selectors": [{"role": "pod", "label": selector}]}
+    pods = {
+        "role": "pod",
+        "kubeconfig_file": str(cluster.kubeconfig),
+        "selectors": [{"role": "pod", "label": selector}],
+    }
     port = {"action": "keep", "source_labels": ["__meta_kubernetes_pod_container_port_name"], "regex": endpoint["port"]}
     return {"job_name": monitor["metadata"]["name"], "kubernetes_sd_configs": [pods], "relabel_configs": [port]}
 
@@ -71,7 +79,9 @@ def test_every_query_of_the_dashboard_finds_data(cluster, namespace, deploy, cha
     def values(query):
         query = query.replace("$model", "default/test").replace("$__rate_interval", "5m")
         with contextlib.suppress(httpx2.ConnectError):
-            if (reply := cluster.inside(httpx2.get, httpx2.URL(f"{PROMETHEUS}/api/v1/query", params={"query": query}))).status_code != 503:
+            if (
+                reply := cluster.inside(httpx2.get, httpx2.URL(f"{PROMETHEUS}/api/v1/query", params={"query": query}))
+            ).status_code != 503:
                 found = [float(item["value"][1]) for item in reply.json()["data"]["result"]]
                 return [value for value in found if not math.isnan(value)]
         return []
@@ -79,7 +89,12 @@ def test_every_query_of_the_dashboard_finds_data(cluster, namespace, deploy, cha
     jobs = [scrape_config(cluster, item) for item in chart if item["kind"] == "PodMonitor"]
     settings = {"global": {"scrape_interval": "2s"}, "scrape_configs": jobs, "rule_files": ["rules.yaml"]}
     (tmp_path / "prometheus.yml").write_text(yaml.safe_dump(settings))
-    command = ["prometheus", "--config.file=prometheus.yml", "--storage.tsdb.path=data", "--web.listen-address=127.0.0.1:9090"]
+    command = [
+        "prometheus",
+        "--config.file=prometheus.yml",
+        "--storage.tsdb.path=data",
+        "--web.listen-address=127.0.0.1:9090",
+    ]
     with cluster.inside(lambda: subprocess.Popen(command, cwd=tmp_path, env={"PATH": PATH})) as prometheus:
         try:
             deploy()
@@ -89,7 +104,9 @@ def test_every_query_of_the_dashboard_finds_data(cluster, namespace, deploy, cha
             with cluster.inside(Traffic, gateway, 2):
                 cluster.engine(*cluster.pod_names("test", *namespace)).kill()
                 eventually(lambda: values('modelserver_engine_restarts_total{model="$model"}') == [1], 60, 1)
-                [dashboard] = [json.loads(item["data"]["modelserver.json"]) for item in chart if item["kind"] == "ConfigMap"]
+                [dashboard] = [
+                    json.loads(item["data"]["modelserver.json"]) for item in chart if item["kind"] == "ConfigMap"
+                ]
                 for target in (target for panel in dashboard["panels"] for target in panel["targets"]):
                     eventually(lambda target=target: values(target["expr"]), 30, 1)
             assert values('modelserver_cached_tokens_total{model="$model"}')[0] > 0

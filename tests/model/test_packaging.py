@@ -27,7 +27,11 @@ def test_wheel_and_git_address_each_install_and_answer(tmp_path):
     (tmp_path / "clone").mkdir()
     archive = subprocess.check_output(["tar", "--null", "--ignore-failed-read", "-cT-"], input=files, cwd=ROOT)
     subprocess.run(["tar", "-xC", tmp_path / "clone"], input=archive, check=True)
-    for step in (["init"], ["add", "."], ["-c", "user.name=test", "-c", "user.email=test@example.com", "commit", "-m", "all"]):
+    for step in (
+        ["init"],
+        ["add", "."],
+        ["-c", "user.name=test", "-c", "user.email=test@example.com", "commit", "-m", "all"],
+    ):
         run("git", "-C", "clone", *step)
     run(sys.executable, "-m", "venv", "venv")
     run("venv/bin/pip", "wheel", "--no-deps", "./clone")

@@ -50,7 +50,7 @@ def keep(page, name):
 
 @pytest.fixture(scope="module")
 def real():
-    with Server(name="smollm2", quantization="q8_0", defaults={"temperature": 0, "maxTokens": 48}) as server:
+    with Server(name="smollm2", quantization="q8_0", defaults={"temperature": 0}, limits={"maxTokens": 48}) as server:
         yield server
 
 
@@ -78,7 +78,10 @@ def test_all_three_views_work_by_keyboard_alone(real, visit, scheme, width, heig
         page.keyboard.press(key)
     expect(page.locator("#alternatives figcaption")).to_have_text(page.locator(".token").nth(3).get_attribute("title"))
     assert page.locator("#alternatives .bar").count() == 5
-    assert len(set(page.locator(".token").evaluate_all("all => all.map(one => getComputedStyle(one).backgroundColor)"))) > 5
+    assert (
+        len(set(page.locator(".token").evaluate_all("all => all.map(one => getComputedStyle(one).backgroundColor)")))
+        > 5
+    )
     keep(page, f"tokens-{scheme}")
 
     next_view()
@@ -86,7 +89,9 @@ def test_all_three_views_work_by_keyboard_alone(real, visit, scheme, width, heig
     expect(page.locator("#slices figure").first).to_contain_text("French")
     keep(page, f"context-{scheme}")
     assert page.evaluate("document.documentElement.scrollWidth") == width
-    assert (page.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(251, 251, 250)") == (scheme == "light")
+    assert (page.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(251, 251, 250)") == (
+        scheme == "light"
+    )
 
 
 def test_on_the_gateway_it_takes_a_key_picks_a_model_stops_and_shows_markup_as_text(visit, tmp_path):

@@ -161,7 +161,10 @@ def test_strictness_and_effort_are_passed_on_and_a_senseless_choice_is_not(pair)
 
 def test_sidecar_that_answers_its_checks_and_no_request_counts_as_hung_though_every_client_gives_up():
     with Provider("stuck") as stuck:
-        stuck.script, engine = [["stall"]] * 99, {"image": "unused", "args": ["600"], "port": stuck.server_port, "timeoutSeconds": 3}
+        stuck.script, engine = (
+            [["stall"]] * 99,
+            {"image": "unused", "args": ["600"], "port": stuck.server_port, "timeoutSeconds": 3},
+        )
         with Server("--engine", "sleep", backend="sidecar", quantization="q8_0", sidecar=engine) as server:
 
             def is_condemned():
@@ -185,7 +188,8 @@ def test_retry_after_is_honoured_and_passed_on(pair):
 def test_stream_that_breaks_or_goes_silent_ends_with_an_error_and_is_not_repeated(pair):
     for ending, words in (
         ([], "broke off"),
-        (["stall"], "nothing for 1 s"), (["pings"], "nothing for 1 s"),
+        (["stall"], "nothing for 1 s"),
+        (["pings"], "nothing for 1 s"),
         ([{"error": {"message": f"bad {KEY}!"}}], r"bad \[key\]"),
     ):
         eventually(lambda: pair.states()[0] == "healthy")

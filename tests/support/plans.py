@@ -63,7 +63,12 @@ def passed(observed, seconds=0, **settings):
     observed = replace(observed, now=observed.now + seconds)
     plan = plan_for(observed, **settings)
     lists = {"ControllerRevision": "revisions", "Job": "jobs", "Pod": "labelled_pods"}
-    singles = {"Deployment": "deployment", "Service": "service", "PodDisruptionBudget": "budget", "NetworkPolicy": "policy"}
+    singles = {
+        "Deployment": "deployment",
+        "Service": "service",
+        "PodDisruptionBudget": "budget",
+        "NetworkPolicy": "policy",
+    }
     for item, stays in [
         *((item, True) for item in copy.deepcopy(plan.changes)),
         *((item, False) for item in plan.removals),

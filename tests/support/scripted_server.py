@@ -17,7 +17,7 @@ if __name__ == "__main__":
     from modelserver_serving.weights.cache import Weights
 
     startup.Launcher = functools.partial(startup.Launcher, module="tests.support.scripted_engine")
-    local.obtain = lambda *_: Weights("llama-cpp", Path("unused"))
+    local.obtain = lambda *_, **__: Weights("llama-cpp", Path("unused"))
     companions.COMMAND[-1] = "tests.support.scripted_server"
     streaming.HEARTBEAT_SECONDS = 0.2
     main.app()

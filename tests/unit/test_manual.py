@@ -27,6 +27,9 @@ def test_every_reason_has_its_advice():
 
 
 def test_every_helm_value_is_described():
-    values, text = yaml.safe_load((ROOT / "charts/modelserver/values.yaml").read_text()), "".join(map(type(ROOT).read_text, PAGES))
+    values, text = (
+        yaml.safe_load((ROOT / "charts/modelserver/values.yaml").read_text()),
+        "".join(map(type(ROOT).read_text, PAGES)),
+    )
     names = {name for key, value in values.items() for name in (key, *(value if isinstance(value, dict) else ()))}
     assert {name for name in names if not re.search(rf"[`.]{name}[`.]", text)} == set()

@@ -103,7 +103,8 @@ spec:
                 maxLength: 253
                 minLength: 1
                 type: string
-                description: 'The model''s name in replies. Default: the resource''s name.'
+                description: 'The model''s name in replies, whatever name a request carries. Default: the resource''s
+                  name.'
               aliases:
                 description: More names under which the gateway finds this model.
                 items:
@@ -116,13 +117,14 @@ spec:
                 maximum: 16777216
                 minimum: 16
                 type: integer
-                description: 'Tokens in one request, prompt and answer together. Default: from the model and the
-                  memory.'
+                description: 'Tokens in one request, prompt and answer together. Default: the model''s, up to 32,768
+                  and to what fits.'
               maxConcurrency:
                 maximum: 128
                 minimum: 1
                 type: integer
-                description: 'Requests that one replica decodes together. Default: from the device and the memory.'
+                description: 'Requests that one replica decodes together. Default: 16, or 64 on a GPU or in front
+                  of another server, or what fits.'
               chatTemplate:
                 maxLength: 65536
                 minLength: 1
@@ -174,7 +176,7 @@ spec:
                     minimum: 1
                     type: integer
                     description: 'Compute threads. Default: the CPU limit, else the CPU request, else the physical
-                      cores.'
+                      cores. More than the CPU limit is several times slower.'
                   batchTokens:
                     maximum: 16384
                     minimum: 16
@@ -237,8 +239,8 @@ spec:
               limits:
                 properties:
                   maxQueue:
-                    description: 'Generations that may wait in one replica; past that, requests get 429. Default:
-                      256.'
+                    description: 'Generations that may wait in one replica, counting each choice; past that, requests
+                      get 429. Default: 256.'
                     maximum: 1048576
                     minimum: 0
                     type: integer
@@ -247,7 +249,7 @@ spec:
                     maximum: 86400
                     type: number
                     description: 'Longest wait for a turn before a request gets 429. Default: as long as the client
-                      waits.'
+                      waits, or 30 in front of another server.'
                     minimum: 0
                   streamIdleSeconds:
                     description: 'How long a client may stop reading before it is dropped. Default: 60.'
@@ -263,7 +265,8 @@ spec:
                 type: object
                 description: Bounds on what clients can ask of one replica.
               replicas:
-                description: 'Number of pods. Default: 1.'
+                description: 'Number of pods. It is behind the scale subresource, so `kubectl scale` and autoscalers
+                  work. Default: 1.'
                 maximum: 2147483647
                 minimum: 0
                 type: integer
@@ -587,7 +590,7 @@ spec:
               pod:
                 properties:
                   labels:
-                    description: More labels for the pods.
+                    description: More labels for the pods. Those under `modelserver.dev/` belong to the operator.
                     maxProperties: 64
                     type: object
                     additionalProperties:
@@ -601,19 +604,19 @@ spec:
                     type: string
                     description: A serving image to use in place of the chart's.
                   env:
-                    description: Environment of both containers, as on a container.
+                    description: Environment of our containers, the resolve Job's included, as on a container.
                     items:
                       type: object
                       x-kubernetes-preserve-unknown-fields: true
                     type: array
                   envFrom:
-                    description: Environment sources of both containers, as on a container.
+                    description: Environment sources of our containers, as on a container.
                     items:
                       type: object
                       x-kubernetes-preserve-unknown-fields: true
                     type: array
                   volumeMounts:
-                    description: Mounts of both containers, as on a container.
+                    description: Mounts of every container, as on a container.
                     items:
                       type: object
                       x-kubernetes-preserve-unknown-fields: true
@@ -720,7 +723,8 @@ spec:
                 - Degraded
                 - Failed
                 type: string
-                description: The state in one word.
+                description: 'The state in one word. Sleeping: no replica is wanted. Degraded: it answers, but something
+                  is wrong.'
               conditions:
                 description: 'Ready: a replica answers. Progressing: a change is under way. Degraded: something
                   needs attention.'
@@ -825,7 +829,7 @@ spec:
                 properties:
                   contextLength:
                     type: integer
-                    description: The context that this memory is expected to give.
+                    description: The context that this memory is expected to give. `/v1/models` has the exact one.
                   requests:
                     description: 'Each replica''s requests: yours, and those computed from the model.'
                     type: object

@@ -5,7 +5,6 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from modelserver_core.errors import Refusal
 from modelserver_core.resource import Spec
 from modelserver_serving.chat.constrained import ConstrainedSplitter, grammar_for
 from modelserver_serving.chat.escaping import Escaper
@@ -91,5 +90,3 @@ class Prompter:
             single_call,
         )
         return escaper.parts(text), reading
-
-

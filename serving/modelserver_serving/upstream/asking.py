@@ -69,7 +69,10 @@ def _strict(part: Conversation | Tool) -> Json:
 
 def _tool(tool: Tool) -> Json:
     parameters = tool.parameters or {"type": "object", "properties": {}}
-    return {"type": "function", "function": {"name": tool.name, "description": tool.description, "parameters": parameters, **_strict(tool)}}
+    return {
+        "type": "function",
+        "function": {"name": tool.name, "description": tool.description, "parameters": parameters, **_strict(tool)},
+    }
 
 
 def _message(message: Message) -> Json:

@@ -1,6 +1,5 @@
 """One upstream: its key, its record, and the check that takes it out and brings it back."""
 
-from modelserver_core.resource import Spec
 import asyncio
 import contextlib
 import logging
@@ -16,6 +15,7 @@ import msgspec
 
 from modelserver_core.backends import Upstream
 from modelserver_core.errors import Refusal
+from modelserver_core.resource import Spec
 from modelserver_core.retry import retry_after
 from modelserver_serving.upstream.reading import Broken, Silent, complaint, whole
 

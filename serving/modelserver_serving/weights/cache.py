@@ -93,7 +93,9 @@ class Cache:
         source = self.root / record["source"] if record["source"] else None
         return Weights(record["backend"], self.root / record["path"], source)
 
-    def remember(self, key: str, weights: Weights, digests: Mapping[Path, str], folders: Sequence[Path], model: str = "") -> None:
+    def remember(
+        self, key: str, weights: Weights, digests: Mapping[Path, str], folders: Sequence[Path], model: str = ""
+    ) -> None:
         """`digests` are those of the files that are served, and `folders` are all that pruning must spare."""
         record = {
             "model": model,
@@ -126,7 +128,9 @@ class Cache:
         for folder in sorted(folder for pattern in _FOLDERS for folder in self.root.glob(pattern)):
             used_at, model = uses.get(name := self._name(folder), (folder.stat().st_mtime, name))
             size = sum(file.lstat().st_blocks * 512 for file in folder.rglob("*"))
-            found.append(Entry(model, "converted" if name.startswith("converted/") else "download", folder, size, used_at))
+            found.append(
+                Entry(model, "converted" if name.startswith("converted/") else "download", folder, size, used_at)
+            )
         return found
 
     def prune(self, idle_seconds: float) -> None:

@@ -17,7 +17,9 @@ if TYPE_CHECKING:
 _UNUSED_SECONDS = 7 * 86400
 
 
-def obtain(spec: Spec, folder: Path, progress: "Progress", pin: str | None = None, prunes: bool = False, holds: bool = False) -> Weights:
+def obtain(
+    spec: Spec, folder: Path, progress: "Progress", pin: str | None = None, prunes: bool = False, holds: bool = False
+) -> Weights:
     """A warm cache is only read: no request is made. `pin` is the commit or digest that a resolve step found."""
     cache, key = Cache(folder), _key(spec, pin)
     with explaining_storage(folder):

@@ -92,12 +92,21 @@ def test_fault_in_the_second_of_two_models_names_the_file_and_the_field():
 
 
 def test_plan_and_render_agree_and_read_only_headers(hub):
-    needs, objects = json.loads(call("plan", "org/gguf", "-o", "json")), list(yaml.safe_load_all(call("render", "org/gguf")))
+    needs, objects = (
+        json.loads(call("plan", "org/gguf", "-o", "json")),
+        list(yaml.safe_load_all(call("render", "org/gguf"))),
+    )
     assert [item["kind"] for item in objects] == ["Job", "Service", "Deployment"]
     requests = objects[-1]["spec"]["template"]["spec"]["containers"][0]["resources"]["requests"]
-    assert (needs["memoryBytes"], needs["revision"], needs["contextLength"]) == (parse_quantity(requests["memory"]), COMMIT, 8192)
+    assert (needs["memoryBytes"], needs["revision"], needs["contextLength"]) == (
+        parse_quantity(requests["memory"]),
+        COMMIT,
+        8192,
+    )
     assert sum(hub.sent) < needs["downloadBytes"] / 4 < needs["diskBytes"]
-    assert "each of 2 workers" in call("plan", "-", input=json.dumps(manifest(model="org/gguf", sharding={"workers": 2})))
+    assert "each of 2 workers" in call(
+        "plan", "-", input=json.dumps(manifest(model="org/gguf", sharding={"workers": 2}))
+    )
     too_small = manifest(model="org/gguf", resources={"limits": {"memory": "200Mi"}})
     assert "needs a memory limit of" in call("plan", "-", input=json.dumps(too_small), code=1)
 
@@ -117,8 +126,18 @@ def test_cache_lists_by_name_and_prunes_what_is_old_and_not_in_use(hub, tmp_path
     [
         ([READY], {}, "well", "answers at http://test.ns.svc/v1"),
         ([], {"replicas": 0}, "well", "kubectl scale"),
-        ([{"initContainerStatuses": [{"name": "fetch", "state": {"running": {}}}]}], {}, "working", "fetching its weights"),
-        ([{"conditions": [{"type": "PodScheduled", "reason": "Unschedulable", "message": "\x1b[2Jfull"}]}], {}, "failing", ": [2Jfull"),
+        (
+            [{"initContainerStatuses": [{"name": "fetch", "state": {"running": {}}}]}],
+            {},
+            "working",
+            "fetching its weights",
+        ),
+        (
+            [{"conditions": [{"type": "PodScheduled", "reason": "Unschedulable", "message": "\x1b[2Jfull"}]}],
+            {},
+            "failing",
+            ": [2Jfull",
+        ),
     ],
 )
 def test_status_is_put_in_words(pods, spec, state, words):
@@ -128,7 +147,11 @@ def test_status_is_put_in_words(pods, spec, state, words):
 
 
 def test_help_imports_nothing_heavy_and_shows_no_internal_command():
-    result = subprocess.run([sys.executable, "-X", "importtime", "-m", "modelserver_cli", "--help"], capture_output=True, text=True)
-    assert [name for name in ("pydantic", "rich", "yaml", "asyncio", "modelserver_serving") if name in result.stderr] == []
+    result = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "modelserver_cli", "--help"], capture_output=True, text=True
+    )
+    assert [
+        name for name in ("pydantic", "rich", "yaml", "asyncio", "modelserver_serving") if name in result.stderr
+    ] == []
     commands = [line.split()[0] for line in result.stdout.partition("Commands:\n")[2].splitlines()]
     assert commands == ["run", "deploy", "status", "chat", "plan", "render", "cache"]

@@ -24,9 +24,9 @@ def test_conversation_stays_on_its_warm_replica_until_that_is_saturated():
     warm, idle = Replica("warm", slots=4), Replica("idle", slots=4)
     warm.warmth.add(chat("a" * 3000, "first"))
     chosen = []
-    for warm.others in (0, 3, 4):
+    for warm.in_flight, warm.others in ((0, 0), (3, 0), (0, 4), (4, 0), (0, 5)):
         chosen.append(choose([idle, warm], chat("a" * 3000, "first", "second" * 100)).url)
-    assert chosen == ["warm", "warm", "idle"]
+    assert chosen == ["warm", "warm", "warm", "idle", "idle"]
 
 
 @pytest.mark.parametrize("field", ["tools", "system", "instructions", "input", "prompt", "messages"])
@@ -42,8 +42,16 @@ def test_new_prompt_goes_where_it_pushes_nothing_out():
     assert (choose([full, roomy], chat("b" * 3000)).url, choose([full, roomy], chat("short")).url) == ("roomy", "full")
 
 
+def test_new_prompts_share_out_evenly_over_full_caches_whatever_the_load_of_the_moment():
+    replicas = [Replica(name, prefixes.Warmth(2000), in_flight=load) for name, load in (("busy", 1), ("idle", 0))]
+    for number in range(20):
+        choose(replicas, prompt := chat(f"{number:03}" * 1000)).warmth.add(prompt)
+    latest = [chat(f"{number:03}" * 1000) for number in range(14, 20)]
+    assert [sum(item.warmth.match(prompt) > 2500 for prompt in latest) for item in replicas] == [3, 3]
+
+
 def test_least_recently_used_prompt_is_forgotten_from_its_end():
-    warmth = prefixes.Warmth(cache_tokens=1024)
+    warmth = prefixes.Warmth(cache_tokens=820)
     for letter in "ab":
         warmth.add(chat(letter * 3072))
     assert (warmth.match(chat("a" * 3072)), warmth.match(chat("b" * 3072))) == (1024, 3072)

@@ -9,7 +9,11 @@ SHARDED = {"sharding": {"workers": 4}}
 
 
 def ended(name, message):
-    return {"name": name, "state": {"waiting": {"reason": "CrashLoopBackOff"}}, "lastState": {"terminated": {"exitCode": 1, "message": message}}}
+    return {
+        "name": name,
+        "state": {"waiting": {"reason": "CrashLoopBackOff"}},
+        "lastState": {"terminated": {"exitCode": 1, "message": message}},
+    }
 
 
 def test_each_worker_is_sized_for_its_share_and_admits_its_own_head():
@@ -33,11 +37,15 @@ def test_servers_failure_is_not_hidden_by_the_sidecar_that_it_takes_along():
         "initContainerStatuses": [{"name": "fetch", **FETCHED}, ended("engine", "")],
         "containerStatuses": [ended("server", '{"reason": "EngineExposed", "message": ""}')],
     }
-    assert status_of(running(status, backend="sidecar", sidecar={"image": "a"}))[1]["Degraded"].reason == "EngineExposed"
+    assert (
+        status_of(running(status, backend="sidecar", sidecar={"image": "a"}))[1]["Degraded"].reason == "EngineExposed"
+    )
 
 
 def test_corrected_model_is_not_blamed_for_the_last_ones_failure():
-    failed = running({"initContainerStatuses": [{"name": "fetch", **FETCHED}], "containerStatuses": [ended("server", "")]})
+    failed = running(
+        {"initContainerStatuses": [{"name": "fetch", **FETCHED}], "containerStatuses": [ended("server", "")]}
+    )
     conditions = status_of(edited(failed, model="org/corrected"))[1]
     assert (conditions["Ready"].reason, conditions["Degraded"].status) == ("Resolving", "False")
 
@@ -46,5 +54,9 @@ def test_providers_pod_is_small_and_needs_no_job():
     remote = {"upstreams": [{"url": "https://example.com/v1", "secretRef": {"name": "theirs"}}] * 2}
     observed = running(READY, model="any", backend="remote", remote=remote)
     pod = observed.deployment["spec"]["template"]["spec"]
-    assert (observed.jobs, "initContainers" in pod, pod["containers"][0]["resources"]["limits"]) == ((), False, {"memory": "256Mi"})
+    assert (observed.jobs, "initContainers" in pod, pod["containers"][0]["resources"]["limits"]) == (
+        (),
+        False,
+        {"memory": "256Mi"},
+    )
     assert [volume["secret"]["secretName"] for volume in pod["volumes"] if "secret" in volume] == ["theirs"]
