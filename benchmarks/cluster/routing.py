@@ -24,21 +24,29 @@ def routing(bench: Bench) -> str:
         "plain Service": lambda _: service,
         "first 100 characters": lambda opening: pods[zlib.crc32(opening[:100].encode()) % len(pods)],
     }
-    means: dict[str, list[float]] = {name: [] for name in ways}
+    runs: dict[str, list[tuple[float, float]]] = {name: [] for name in ways}
     for number in range(min(3, bench.rounds)):
         for name, way in ways.items():
-            means[name].append(asyncio.run(_mean_first_token(bench, way, random.Random(number))))
-    rows = (
-        [name, spread(values), spread([ours / theirs for ours, theirs in zip(means["gateway"], values, strict=True)])]
-        for name, values in means.items()
-    )
-    return table(["routed by", "mean time to first token, s", "the gateway's over this"], rows)
+            runs[name].append(asyncio.run(_mean_first_token(bench, way, random.Random(number))))
+
+    def cells(name: str, kind: int) -> list[str]:
+        pairs = [(ours[kind], theirs[kind]) for ours, theirs in zip(runs["gateway"], runs[name], strict=True)]
+        return [spread([theirs for _, theirs in pairs]), spread([ours / theirs for ours, theirs in pairs])]
+
+    header = [
+        "routed by",
+        "mean time to first token, s",
+        "the gateway's over this",
+        "less first uses, s",
+        "the gateway's over this",
+    ]
+    return table(header, ([name, *cells(name, 0), *cells(name, 1)] for name in ways))
 
 
-async def _mean_first_token(bench: Bench, way: Callable[[str], str], order: random.Random) -> float:
-    """All prompts are new, so each way pays for its own cold start."""
+async def _mean_first_token(bench: Bench, way: Callable[[str], str], order: random.Random) -> tuple[float, float]:
+    """All prompts are new. The second figure leaves out each one's first use, which no routing can spare."""
     systems = [bench.prose.take(_SYSTEM_TOKENS) for _ in range(_SYSTEMS)] * (_CONVERSATIONS // _SYSTEMS)
-    pending, waits = iter(order.sample(systems, len(systems))), []
+    pending, waits = iter(order.sample(systems, len(systems))), dict[str, list[float]]()
 
     async def converse(session: aiohttp.ClientSession) -> None:
         for system in pending:
@@ -47,9 +55,10 @@ async def _mean_first_token(bench: Bench, way: Callable[[str], str], order: rand
                 messages.append({"role": "user", "content": bench.prose.take(16)})
                 stream = await ask(session, question("", 12) | {"messages": messages}, way(messages[1]["content"]))
                 messages.append({"role": "assistant", "content": stream.text})
-                waits.append(stream.arrivals[0] - stream.began)
+                waits.setdefault(system, []).append(stream.arrivals[0] - stream.began)
 
     # A connection for each request, as when the turns come minutes apart. So both gateways take part.
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(force_close=True)) as session:
         await asyncio.gather(*(converse(session) for _ in range(_CLIENTS)))
-    return statistics.mean(waits)
+    means = (statistics.mean(wait for each in waits.values() for wait in each[skipped:]) for skipped in (0, 1))
+    return next(means), next(means)

@@ -5,7 +5,6 @@ import json
 import re
 
 import anthropic
-import httpx2
 import openai
 import psutil
 import pytest
@@ -37,7 +36,7 @@ def replicas(server):
 
 def kill_the_busy_one(server):
     def busy():
-        health = {process: httpx2.get(f"{url}/health").json() for process, url in replicas(server).items()}
+        health = {process: server.http.get(f"{url}/health").json() for process, url in replicas(server).items()}
         return [process for process, report in health.items() if report.get("slots", {}).get("busy")]
 
     [process] = eventually(busy, 20, 0.01)
@@ -45,8 +44,20 @@ def kill_the_busy_one(server):
 
 
 @pytest.fixture(scope="module")
-def fleet():
-    with scripted(replicas=2, beside=[manifest("single", aliases=["org/alias"], chatTemplate="chatml")]) as server:
+def fleet(tmp_path_factory):
+    fuse = tmp_path_factory.mktemp("fleet") / "fuse"
+    with scripted(
+        env={"FUSE": str(fuse)}, replicas=2, beside=[manifest("single", aliases=["org/alias"], chatTemplate="chatml")]
+    ) as server:
+
+        @contextlib.contextmanager
+        def losing_a_replica():
+            before = server.log.count("lost its replica")
+            fuse.touch()
+            yield
+            assert server.log.count("lost its replica") == before + 1
+
+        server.losing_a_replica = losing_a_replica
         yield server
         children = psutil.Process(server.process.pid).children(recursive=True)
         stream = server.openai.chat.completions.create(model="single", messages=user(SLOW + script(TEXT)), stream=True)
@@ -97,16 +108,14 @@ STREAMS = {
 
 @pytest.mark.parametrize(("path", "body"), STREAMS.values(), ids=STREAMS)
 def test_stream_is_the_same_event_for_event_when_its_replica_is_killed(fleet, path, body):
-    def events(kill_at=None):
-        seen = []
-        with fleet.http.stream("POST", path, json={"model": "test", "stream": True, **body}) as reply:
-            for line in reply.iter_lines():
-                assert line in ("", ": ping") or line.startswith(("data: ", "event: "))
-                if line.startswith("data: ") and (seen.append(line) or len(seen) == kill_at):
-                    kill_the_busy_one(fleet)
-        return seen
+    def events():
+        lines = fleet.http.post(path, json={"model": "test", "stream": True, **body}).text.split("\n")
+        assert all(line in ("", ": ping") or line.startswith(("data: ", "event: ")) for line in lines)
+        return [line for line in lines if line.startswith("data: ")]
 
-    whole, resumed = events(), events(kill_at=12)
+    whole = events()
+    with fleet.losing_a_replica():
+        resumed = events()
     assert comparable(resumed) == comparable(whole)
     assert len(whole) > 40
     assert ("tools" in body) == ("b" * 30 + '\\"}' in "".join(resumed))
@@ -114,22 +123,18 @@ def test_stream_is_the_same_event_for_event_when_its_replica_is_killed(fleet, pa
 
 def test_choices_and_stop_strings_survive_and_a_single_replica_is_waited_for(fleet):
     ask = {"model": "single", "messages": user(SLOW + script(TEXT + "STOP more")), "n": 3, "stop": "STOP"}
-    with fleet.openai.chat.completions.stream(**ask, **USAGE) as stream:
-        for _ in range(20):
-            next(stream)
-        kill_the_busy_one(fleet)
+    with fleet.losing_a_replica(), fleet.openai.chat.completions.stream(**ask, **USAGE) as stream:
         reply = stream.get_final_completion()
     assert [choice.message.content for choice in reply.choices] == [TEXT] * 3
     assert reply.usage.completion_tokens == 3 * len((TEXT + "STOP").encode())
 
 
 def test_websocket_goes_on_with_another_replica(fleet):
-    with connect(fleet.url.replace("http", "ws") + "/ws/generate", max_queue=None) as socket:
+    with fleet.losing_a_replica(), connect(fleet.url.replace("http", "ws") + "/ws/generate", max_queue=None) as socket:
         socket.send(json.dumps({"model": "none", "prompt": "a"}))
         assert "no model" in json.loads(socket.recv())["error"]
         socket.send(json.dumps({"model": "test", "prompt": SLOW + script(TEXT)}))
-        messages = [json.loads(socket.recv()) for _ in range(5)]
-        kill_the_busy_one(fleet)
+        messages = [json.loads(socket.recv())]
         while "content" in messages[-1]:
             messages.append(json.loads(socket.recv()))
     assert ("".join(item["content"] for item in messages[:-1]), messages[-1]) == (TEXT, {"status": "done"})

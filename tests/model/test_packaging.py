@@ -48,7 +48,7 @@ def test_wheel_and_git_address_each_install_and_answer(tmp_path):
     run(*install, f"{wheel}[serving]")
     serves()
     run("venv/bin/pip", "uninstall", "--yes", "modelserver", "fastapi")
-    run(*install, f"modelserver[serving] @ git+{(tmp_path / 'clone').as_uri()}")
+    run(*install, f"modelserver[serving] @ git+file://localhost{tmp_path}/clone")
     serves()
 
 

@@ -1,10 +1,12 @@
 """An engine whose model says what the prompt tells it to, a byte to a token. All else in it is real.
 
 `script(text)` in a prompt makes `text` the answer. Without one, the answer is digits for ever.
+While the file that FUSE names exists, the next answer to reach its 40th token kills the whole replica.
 """
 
 import os
 import re
+import signal
 import sys
 import time
 from pathlib import Path
@@ -79,6 +81,9 @@ class ScriptedRunner:
             if DEADLOCK in prompt and position == 5 and not (mark := Path(os.environ["MARK"])).exists():
                 mark.touch()
                 time.sleep(3600)
+            if position == 40 and (fuse := Path(os.environ.get("FUSE", os.devnull))).is_file():
+                fuse.unlink()
+                os.kill(os.getppid(), signal.SIGKILL)
             began = time.monotonic()
             while TOIL in prompt and position == 0 and time.monotonic() < began + STILL_SECONDS + 4:
                 pass
