@@ -43,6 +43,7 @@ def test_each_alert_passes_promtool_and_fires_only_when_it_should(cluster, chart
     }
     tests = [
         {
+            "interval": "1m",
             "input_series": [
                 {"series": f'modelserver_{name}{{model="a"}}', "values": values} for name, values in series.items()
             ],
@@ -63,16 +64,16 @@ def test_each_alert_passes_promtool_and_fires_only_when_it_should(cluster, chart
 
 
 def scrape_config(cluster, monitor):
-    """What the Prometheus Operator makes of a PodMonitor."""
+    """The pods and ports that a PodMonitor selects. Debian's Prometheus cannot look for them itself."""
     [rule], [endpoint] = monitor["spec"]["selector"]["matchExpressions"], monitor["spec"]["podMetricsEndpoints"]
     selector = rule["key"] + f" in ({','.join(rule.get('values', ()))})" * (rule["operator"] == "In")
-    pods = {
-        "role": "pod",
-        "kubeconfig_file": str(cluster.kubeconfig),
-        "selectors": [{"role": "pod", "label": selector}],
-    }
-    port = {"action": "keep", "source_labels": ["__meta_kubernetes_pod_container_port_name"], "regex": endpoint["port"]}
-    return {"job_name": monitor["metadata"]["name"], "kubernetes_sd_configs": [pods], "relabel_configs": [port]}
+    targets = [
+        f"{pod['status']['podIP']}:{port['containerPort']}"
+        for pod in cluster.get("pods", "--all-namespaces", "-l", selector)["items"]
+        for port in pod["spec"]["containers"][0].get("ports", ())
+        if port["name"] == endpoint["port"] and "podIP" in pod["status"] and "deletionTimestamp" not in pod["metadata"]
+    ]
+    return {"job_name": monitor["metadata"]["name"], "static_configs": [{"targets": targets}]}
 
 
 def test_every_query_of_the_dashboard_finds_data(cluster, namespace, deploy, chart, tmp_path):
@@ -86,6 +87,7 @@ def test_every_query_of_the_dashboard_finds_data(cluster, namespace, deploy, cha
                 return [value for value in found if not math.isnan(value)]
         return []
 
+    deploy()
     jobs = [scrape_config(cluster, item) for item in chart if item["kind"] == "PodMonitor"]
     settings = {"global": {"scrape_interval": "2s"}, "scrape_configs": jobs, "rule_files": ["rules.yaml"]}
     (tmp_path / "prometheus.yml").write_text(yaml.safe_dump(settings))
@@ -97,7 +99,6 @@ def test_every_query_of_the_dashboard_finds_data(cluster, namespace, deploy, cha
     ]
     with cluster.inside(lambda: subprocess.Popen(command, cwd=tmp_path, env={"PATH": PATH})) as prometheus:
         try:
-            deploy()
             eventually(lambda: values('modelserver_ready{model="$model"}') == [1], 60, 1)
             gateway = cluster.inside(reachable, cluster.address("modelserver-gateway", "-n", "modelserver-system"))
             cluster.inside(lambda: httpx2.post(f"{cluster.address('test', *namespace)}/made-up-by-a-client"))

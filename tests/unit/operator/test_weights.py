@@ -179,3 +179,13 @@ def test_job_of_a_gpu_model_may_run_on_gpu_nodes_and_takes_no_gpu():
         "nvidia.com/gpu",
         False,
     )
+
+
+def test_resolution_that_the_first_release_stored_is_still_the_one_in_use():
+    stored = {"metadata": {"name": "test-b11344be90", **owned_by("u")}, "data": {"resolution": EIGHT_BILLION}}
+    plan = plan_for(Observed(resource(), revisions=[stored]))
+    assert ("Job" in kinds(plan.changes), plan.removals, plan.running.pods.resolved.commit) == (
+        False,
+        (),
+        "c0ffee" + "0" * 34,
+    )
