@@ -26,18 +26,8 @@ def gateway(cluster, hub):
     return cluster.inside(reachable, cluster.address("modelserver-gateway", *SYSTEM))
 
 
-def test_answers_outlive_killed_pods_a_silent_node_and_the_gateways_own_rollout(cluster, namespace, deploy, gateway):
+def test_answers_outlive_a_silent_node_killed_pods_and_the_gateways_own_rollout(cluster, namespace, deploy, gateway):
     deploy(replicas=2)
-    with cluster.inside(Traffic, gateway, 8, "test", 120) as traffic:
-        for _ in range(2):
-            cluster.kill(cluster.pods("test", *namespace)[0])
-            traffic.flows()
-            cluster.condition("test", "Progressing", "UpToDate", *namespace)
-        old = [pod["metadata"]["name"] for pod in cluster.get("pods", *GATEWAYS)["items"]]
-        cluster.kubectl("rollout", "restart", "deployment/modelserver-gateway", *SYSTEM)
-        cluster.kubectl("wait", "--for=delete", "pod", *old, "--timeout=3m", *SYSTEM)
-    assert traffic.lost == []
-
     # The clients keep to a gateway that will not go with the node, and whose log then shows that it had to act.
     models = {pod["spec"]["nodeName"] for pod in cluster.pods("test", *namespace)}
     survivor = cluster.get("pods", *GATEWAYS)["items"][0]
@@ -48,6 +38,16 @@ def test_answers_outlive_killed_pods_a_silent_node_and_the_gateways_own_rollout(
         with cluster.without_node(lost_node):
             eventually(lambda: cluster.kubectl(*log).count("lost its replica") > before, 60, 1)
             traffic.flows()
+    assert traffic.lost == []
+
+    with cluster.inside(Traffic, gateway, 8, "test", 120) as traffic:
+        for _ in range(2):
+            cluster.kill(cluster.pods("test", *namespace)[0])
+            traffic.flows()
+            cluster.condition("test", "Progressing", "UpToDate", *namespace)
+        old = [pod["metadata"]["name"] for pod in cluster.get("pods", *GATEWAYS)["items"]]
+        cluster.kubectl("rollout", "restart", "deployment/modelserver-gateway", *SYSTEM)
+        cluster.kubectl("wait", "--for=delete", "pod", *old, "--timeout=3m", *SYSTEM)
     assert traffic.lost == []
 
 
