@@ -26,6 +26,7 @@ class Lease:
         self._seen: Object | None = None
         self._seen_at = 0.0
         self._renewed_at = 0.0
+        self._is_leaving = False
 
     async def acquire(self) -> None:
         while not await self._try():  # noqa: ASYNC110
@@ -40,9 +41,10 @@ class Lease:
                     await self.acquire()
 
     async def release(self) -> None:
-        await self._try(holder="")
+        self._is_leaving = True
+        await self._try()
 
-    async def _try(self, holder: str | None = None) -> bool:
+    async def _try(self) -> bool:
         began = time.monotonic()
         try:
             async with asyncio.timeout(RENEW_DEADLINE_SECONDS / 2):
@@ -51,7 +53,7 @@ class Lease:
                     return False
                 now = f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%S.%fZ}"
                 spec = {"leaseDurationSeconds": DURATION_SECONDS, "renewTime": now}
-                spec["holderIdentity"] = self._identity if holder is None else holder
+                spec["holderIdentity"] = "" if self._is_leaving else self._identity
                 # With the version that was read, so that of two who try, one is refused.
                 lease = {"metadata": live["metadata"] if live else {"name": NAME}, "spec": spec}
                 await self._api.request(
@@ -61,7 +63,7 @@ class Lease:
             log.warning("The lease cannot be taken: %r", error)
             return False
         self._renewed_at = began
-        return True
+        return not self._is_leaving
 
     def _is_ours_to_take(self, live: Object | None) -> bool:
         """Expiry goes by our own clock, since another node's may differ."""

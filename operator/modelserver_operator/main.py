@@ -52,7 +52,8 @@ async def _run(settings: Settings) -> NoReturn:
     await _serve_probe(watches)
 
     lease = Lease(api, settings.namespace, socket.gethostname())
-    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))  # Until kopf takes it over.
+    # Until kopf takes the signal over. A replica that is stopped just after taking the lease must give it back too.
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, lambda: asyncio.create_task(_leave(lease, 0)))
     await lease.acquire()
     log.info("This replica leads")
     metrics.LEADS.set(1)
@@ -67,8 +68,12 @@ async def _run(settings: Settings) -> NoReturn:
     holding.cancel()
     if error := working.exception():
         log.error("The operator failed", exc_info=error)
+    await _leave(lease, 1 if error else 0)
+
+
+async def _leave(lease: Lease, code: int) -> NoReturn:
     await lease.release()
-    os._exit(1 if error else 0)
+    os._exit(code)
 
 
 async def _work(api: Api, mirror: Mirror, watches: Watches, queue: WorkQueue, settings: Settings) -> None:

@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from tests.support.machine import ROOT
+from tests.support.machine import ROOT, eventually
 from tests.support.manifests import manifest
 
 OPERATOR = "system:serviceaccount:modelserver-system:modelserver-operator"
@@ -57,3 +57,17 @@ def test_uninstall_keeps_the_crd_and_the_models(cluster, namespace):
         assert len(cluster.get("modelserver/kept", "service/kept", *namespace)["items"]) == 2
     finally:
         cluster.helm("install")
+
+
+def test_operator_that_is_stopped_gives_its_lease_back(cluster):
+    system, holder = ("-n", "modelserver-system"), "jsonpath={.spec.holderIdentity}"
+    pods = ("pods", "-l", "app.kubernetes.io/name=modelserver-operator", *system)
+    cluster.apply(manifest("proof", replicas=0), "-n", "default")
+    cluster.condition("proof", "Ready", "ScaledToZero", "-n", "default")
+    cluster.kubectl("delete", "modelserver/proof", "-n", "default")
+    cluster.kubectl("scale", "deployment/modelserver-operator", "--replicas=0", *system)
+    try:
+        eventually(lambda: not cluster.get(*pods)["items"], 90, 1)
+        assert cluster.kubectl("get", "lease/modelserver-operator", "-o", holder, *system) == ""
+    finally:
+        cluster.kubectl("scale", "deployment/modelserver-operator", "--replicas=2", *system)
