@@ -6,8 +6,13 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-_FOLDERS = ("unit", "kernels", "chart", "model", "cluster", "upgrade")
-_FOLDER_MARKS = {"chart": pytest.mark.slow, "cluster": pytest.mark.cluster, "upgrade": pytest.mark.upgrade}
+_FOLDERS = ("unit", "kernels", "chart", "model", "agents", "cluster", "upgrade")
+_FOLDER_MARKS = {
+    "chart": pytest.mark.slow,
+    "agents": pytest.mark.slow,
+    "cluster": pytest.mark.cluster,
+    "upgrade": pytest.mark.upgrade,
+}
 
 
 def pytest_addoption(parser):

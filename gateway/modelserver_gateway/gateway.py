@@ -49,14 +49,21 @@ class Gateway:
         self._abort_timers: set[asyncio.Timeout] = set()
 
     def admit(
-        self, model: Model, client: Client, headers: Mapping[str, str], path: str, body: bytes, fields: RequestFields
+        self,
+        model: Model,
+        client: Client,
+        headers: Mapping[str, str],
+        path: str,
+        body: bytes,
+        fields: RequestFields,
+        method: str = "POST",
     ) -> ProxyRequest:
-        """Check a request's origin, keys and rate limits, and return what to send to a replica. A GET has no body."""
+        """Check a request's origin, keys and rate limits, and return what to send to a replica."""
         model_keys = self.admission.authorize(model, client.holder, headers)
         caller = caller_for(self.peer_secret, model.facts.id, client)
         replica_headers = forwarded_headers(headers, model_keys) | caller_headers(caller)
         replica_headers[internal.CREDENTIAL_HEADER] = credential_for(self.peer_secret, model.facts.uid)
-        request = ProxyRequest(model, "POST" if body else "GET", path, replica_headers, body, model_keys, caller)
+        request = ProxyRequest(model, method, path, replica_headers, body, model_keys, caller)
         rate_limiter = client.holder.rate_limiter if client.holder else None
         if rate_limiter:
             rate_limiter.charge_request()

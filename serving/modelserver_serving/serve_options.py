@@ -26,7 +26,9 @@ class ServeOptions:
     behind_gateway: bool = False
     """Whether this is one of the replicas behind the gateway of `modelserver run`."""
     secrets: Path | None = None
-    """The folder that holds the API keys of remote providers."""
+    """The folder that holds the API keys of remote providers, and the response store's password."""
+    scratch_folder: Path | None = None
+    """A folder on a disk, for parked conversations. Default: the system's folder for temporary files."""
     find_workers: "FindWorkers | None" = None
     """Finds the shard workers of a sharded model."""
     on_weights: Callable[[Weights], None] = lambda weights: None

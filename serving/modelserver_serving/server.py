@@ -23,6 +23,7 @@ from modelserver_serving.backends.local import LocalModel
 from modelserver_serving.engine.child import StartEngine
 from modelserver_serving.engine.shard_group import ShardGroup
 from modelserver_serving.engine.supervisor import OUT_OF_MEMORY
+from modelserver_serving.response_store.open_store import open_store
 from modelserver_serving.serve_options import ServeOptions
 
 log = logging.getLogger(__name__)
@@ -98,7 +99,9 @@ def _uvicorn_config(model: ServedModel, options: ServeOptions, recent_logs: Rece
     loopback_only = is_loopback(host) and not options.behind_gateway
     write_timeout = model.spec.limits.stream_idle_seconds
     return uvicorn.Config(
-        create_app(model, recent_logs, keys, loopback_only),
+        create_app(
+            model, recent_logs, keys, loopback_only, open_store(model.spec.responses, model.id, options.secrets)
+        ),
         http=connections.with_write_timeout(connections.BoundedHttpProtocol, write_timeout),
         ws=connections.with_write_timeout(connections.BoundedWebSocketProtocol, write_timeout),
         ws_max_size=connections.MAX_WEBSOCKET_MESSAGE_BYTES,

@@ -34,7 +34,6 @@ REFUSED = [
     (CHAT, b"[]", 400, "must be a JSON object"),
     (CHAT, b'{"messages": [{"role": "user", "content": "a"}], "temperature": NaN}', 400, "not valid JSON"),
     (CHAT, b'{"messages": [{"role": "user", "content": "a"}], "temperature": 1e999}', 400, "temperature"),
-    (CHAT, b'{"messages": [{"role": "user", "content": "\\ud83d"}]}', 400, "not valid JSON"),
     (CHAT, b'{"a": ' + b"[" * 100_000, 400, "more than 200 levels"),
     (CHAT, b" " * (2**24 + 1), 413, "16 MiB"),
     (CHAT, HI | {"unknown": [[]] * 250_000}, 413, "opening brackets"),
@@ -61,7 +60,14 @@ REFUSED = [
     (CHAT, HI | {"logit_bias": {"259": 1}}, 400, "vocabulary of 259"),
     (CHAT, HI | {"top_logprobs": 2}, 400, "logprobs"),
     (CHAT, HI | {"modalities": ["audio"]}, 400, "not supported"),
-    (CHAT, HI | {"tools": [{"type": "custom", "custom": {"name": "a"}}]}, 400, "custom is not supported"),
+    (CHAT, HI | {"tools": [{"type": "retrieval"}]}, 400, "retrieval is not supported"),
+    (CHAT, HI | {"tools": [TOOL], "functions": [{"name": "b"}]}, 400, "either `tools` or"),
+    (CHAT, HI | {"guided_choice": ["a"]}, 400, "`guided_choice` is not supported"),
+    (CHAT, HI | {"grammar": "root ::= ("}, 400, "not valid GBNF"),
+    (CHAT, HI | {"grammar": 'root ::= "a"', "tools": [TOOL]}, 400, "cannot be combined"),
+    (CHAT, with_schema({"type": "string"}) | {"json_schema": {"type": "null"}}, 400, "only one of"),
+    (CHAT, with_schema({"pattern": "[a"}), 400, "unclosed character class"),
+    (RESPONSES, {"input": "a", "response_format": {"type": "json_object"}}, 400, "`text.format`"),
     (CHAT, HI | {"tools": [TOOL, TOOL]}, 400, "same name"),
     (CHAT, HI | {"tool_choice": TOOL}, 400, "not among the tools"),
     (CHAT, with_schema(nested_object(90)), 400, "127 levels of nesting"),
@@ -76,8 +82,8 @@ REFUSED = [
     (TEXT, {"prompt": "a", "suffix": "b"}, 400, "suffix"),
     (TEXT, {"prompt": ["a"] * 100, "n": 100}, 400, "2048 choices"),
     (TEXT, {"prompt": "a", "n_probs": 1000, "max_tokens": 4000}, 400, "log-probabilities"),
-    (RESPONSES, {"input": "a", "previous_response_id": "resp_1"}, 400, "previous_response_id cannot be used"),
-    (RESPONSES, {"input": "a", "tools": [{"type": "web_search"}]}, 400, "web_search is not supported"),
+    (RESPONSES, {"input": "a", "previous_response_id": "resp_1"}, 400, "set spec.responses.redis"),
+    (RESPONSES, {"input": "a", "tool_choice": {"type": "web_search"}}, 400, "web_search is not supported"),
     (RESPONSES, {"input": user([{"type": "input_image"}])}, 400, "input_image is not supported"),
     (MESSAGES, {"messages": user("a")}, 400, "max_tokens"),
     (MESSAGES, HI | {"messages": user([{"type": "image", "source": {}}])}, 400, "image is not supported"),
@@ -108,6 +114,15 @@ def test_nulls_unknown_keys_late_system_messages_and_any_content_type_are_accept
     assert reply.json()["choices"][0]["message"]["content"] == "hi"
 
 
+@pytest.mark.parametrize(
+    ("written", "read"),
+    [(r"cut \ud83e", "cut \ufffd"), (r"\udd14\ud83e\udd14", "\ufffd🤔"), (r"\\ud83e \ud83e", "\\ud83e \ufffd")],
+)
+def test_half_an_emoji_becomes_the_replacement_character(scripted_server, written, read):
+    reply = scripted_server.http.post(TEXT, content=f'{{"prompt": "{written}", "echo": true, "max_tokens": 0}}')
+    assert reply.json()["choices"][0]["text"] == read
+
+
 def test_body_without_a_length_is_cut_off_at_the_limit(scripted_server):
     mebibytes = (b" " * 2**20 for _ in range(17))
     assert scripted_server.http.post(CHAT, content=mebibytes).status_code == 413
@@ -128,7 +143,8 @@ def test_request_whose_logits_are_unusable_fails_alone(scripted_server):
 
 
 @pytest.mark.parametrize(
-    "schema", [{"type": "nonsense"}, {"$ref": "#/nowhere"}, {"type": "array", "uniqueItems": True}, {"enum": []}]
+    "schema",
+    [{"type": "nonsense"}, {"$ref": "#/nowhere"}, {"type": "integer", "minimum": 2, "maximum": 1}, {"enum": []}],
 )
 def test_schema_that_cannot_compile_is_refused_before_the_stream(server, schema):
     response_format = {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}

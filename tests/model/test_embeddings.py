@@ -62,7 +62,7 @@ def test_vectors_match_sentence_transformers_in_both_encodings(embedder, referen
         ({"input": "a " * 2**22}, "Input 0 is too long: 8388608 characters"),
         ({"input": [[101, 102]]}, "check_embedding_ctx_length=False"),
         ({"input": ["a", ""]}, "empty"),
-        ({"input": "a", "dimensions": 64}, "384 dimensions"),
+        ({"input": "a", "dimensions": 385}, "384 dimensions"),
     ],
 )
 def test_input_that_would_give_a_wrong_vector_is_refused(embedder, options, message):

@@ -7,7 +7,18 @@ import pytest
 from modelserver_core.protocol.errors import RequestError
 from modelserver_serving.chat.prompting import Prompter
 from modelserver_serving.chat.request import Conversation, Message, Tool, ToolCall, ToolChoice
-from tests.support.chat_templates import ARGUMENTS, NOW, QUESTION, TOOLS, WEATHER, parse, prompt_parts, vocabulary
+from tests.support.chat_templates import (
+    ARGUMENTS,
+    NOW,
+    QUESTION,
+    TOOLS,
+    WEATHER,
+    allowed_part,
+    parse,
+    parser_config,
+    prompt_parts,
+    vocabulary,
+)
 from tests.support.models import llama_cpp_models, real_template, spec_of
 
 QWEN3 = "Qwen-Qwen3-0.6B"
@@ -37,17 +48,18 @@ BARE_XML_CALL = XML_CALL.removeprefix("<tool_call>\n")
         (QWEN3, "Use <think> tags, a < b.", ("", "Use <think> tags, a < b.", [])),
         (QWEN3, "<think>Cut off by the lim", ("Cut off by the lim", "", [])),
         (HERMES, HERMES_CALL, ("", "", [WEATHER])),
-        ("Qwen-Qwen2.5-7B-Instruct", HERMES_CALL.removesuffix("</tool_call>"), ("", "", [WEATHER])),
+        ("Qwen-Qwen2.5-7B-Instruct", HERMES_CALL.replace("\n", ""), ("", "", [WEATHER])),
         (CODER, f"Sure.\n\n{XML_CALL}", ("", "Sure.", [WEATHER])),
         (QWEN35, f"Hm.\n</think>\n\n{XML_CALL}", ("Hm.", "", [WEATHER])),
         (LLAMA, f'{{"name": "weather", "parameters": {JSON}}}', ("", "", [WEATHER])),
         (
             LLAMA,
-            f'<|python_tag|>{{"name": "now"}}; {{"name": "weather", "parameters": {JSON}}}',
+            f'<|python_tag|>{{"name": "now", "parameters": {{}}}}; {{"name": "weather", "parameters": {JSON}}}',
             ("", "", [NOW, WEATHER]),
         ),
+        (LLAMA, '{"type": "function", "name": "now", "parameters": {}}', ("", "", [NOW])),
         (LLAMA, '{"name": "Ada", "age": 3}', ("", '{"name": "Ada", "age": 3}', [])),
-        (NEMO, f'[TOOL_CALLS][{{"name": "weather", "arguments": {JSON}, "id": "a"}}]', ("", "", [WEATHER])),
+        (NEMO, f'[TOOL_CALLS][{{"name": "weather", "arguments": {JSON}, "id": "abcdefghi"}}]', ("", "", [WEATHER])),
         (MISTRAL, f"[TOOL_CALLS]weather[CALL_ID]abcdefghi[ARGS]{JSON}", ("", "", [WEATHER])),
         (
             MINISTRAL,
@@ -59,11 +71,6 @@ BARE_XML_CALL = XML_CALL.removeprefix("<tool_call>\n")
             "<|channel>thought\nHm.<channel|>"
             '<|tool_call>call:weather{city:<|"|>Tromsø, "N"<|"|>,zip:<|"|>9008<|"|>,days:2}<tool_call|>',
             ("Hm.", "", [WEATHER]),
-        ),
-        (
-            GEMMA,
-            '<|tool_call>call:now{a:{b:[true,None,<|"|>x:{y:<|"|>],c:-1.5}}<tool_call|>',
-            ("", "", [("now", {"a": {"b": [True, None, "x:{y:"], "c": -1.5}})]),
         ),
         (
             GPT_OSS,
@@ -78,9 +85,8 @@ BARE_XML_CALL = XML_CALL.removeprefix("<tool_call>\n")
             ("Hm.", "Hi.", []),
         ),
         (QWEN3, f"One.\n{HERMES_CALL}\nTwo.", ("", "One.\nTwo.", [WEATHER])),
-        (QWEN3, '<tool_call>{"name": "now"}\n{"name": "now"} Done.</tool_call>', ("", "Done.", [NOW, NOW])),
         (CODER, "<tool_call>" + "<function=now></function>\n" * 2 + "</tool_call>", ("", "", [NOW, NOW])),
-        (LLAMA, '{"name": "now"}\n\nThat is all.', ("", "That is all.", [NOW])),
+        (LLAMA, '{"name": "now", "parameters": {}}\n\nThat is all.', ("", "That is all.", [NOW])),
         (MISTRAL, "[TOOL_CALLS]now[ARGS]{} That is all.", ("", "That is all.", [NOW])),
         (PHI, f"Looking.\n{HERMES_CALL}", ("", "Looking.", [WEATHER])),
     ],
@@ -94,9 +100,9 @@ def test_reply_is_split_into_reasoning_text_and_calls(template, reply, expected)
     [
         (QWEN35, f"Hm.\n\n{XML_CALL}\n{XML_CALL}", ("Hm.", "", [WEATHER] * 2)),
         (QWEN35, f"Hm.\n{XML_CALL}\n</think>\n\nDone.", ("Hm.", "Done.", [WEATHER])),
-        (QWEN3, f"<think>Hm. {HERMES_CALL.removesuffix('</tool_call>')}", ("Hm.", "", [WEATHER])),
+        (QWEN3, f"<think>Hm. {HERMES_CALL}", ("Hm.", "", [WEATHER])),
         (MINISTRAL, "[THINK]Hm.[TOOL_CALLS]now[ARGS]{}[TOOL_CALLS]now[ARGS]{}", ("Hm.", "", [NOW, NOW])),
-        (QWEN35, f"Use <tool_call> now.\n{XML_CALL}", ("Use <tool_call> now.\n", "", [WEATHER])),
+        (QWEN35, f"Use <tool_call> now.\n{XML_CALL}", ("Use <tool_call> now.", "", [WEATHER])),
     ],
 )
 def test_tool_call_ends_reasoning_that_was_not_closed(template, reply, expected):
@@ -116,26 +122,40 @@ def test_reasoning_goes_on_past_an_opener_that_starts_no_call(reasoning, tools):
     [
         (BARE_XML_CALL, ("", "", [WEATHER])),
         (f"Sure.\n\n{BARE_XML_CALL}\n{XML_CALL}", ("", "Sure.", [WEATHER] * 2)),
-        (f"<function=now>\n</function>\n{XML_CALL}", ("", "", [NOW, WEATHER])),
-        ("<function=now>\n</function>", ("", "", [NOW])),
-        (f"I use <function=now> later.{XML_CALL}", ("", "I use <function=now> later.", [WEATHER])),
+        (f"<function=now>\n</function>\n{BARE_XML_CALL}", ("", "", [NOW, WEATHER])),
     ],
 )
 def test_qwen_coders_call_may_start_at_a_known_function(reply, expected):
     assert parse(CODER, reply) == expected
 
 
-@pytest.mark.parametrize("reply", ["#include <functional>", "<function=rm>\n</function>", "See <function=now> here."])
+@pytest.mark.parametrize("reply", ["#include <functional>", "<function=rm>\n</function>"])
 def test_text_that_only_looks_like_a_function_stays_text(reply):
     assert parse(CODER, reply) == ("", reply, [])
 
 
 @pytest.mark.parametrize(
-    "body", ['{"name": "weather", "argum', '{"name": "rm"}', '{"name": "now", "arguments": {"a": 1e999}}']
+    ("template", "allowed", "refused"),
+    [
+        (QWEN3, 'Before.\n<tool_call>{"name": "', 'rm"'),
+        (QWEN3, '<tool_call>{"name": "weather", "arguments": {"days": ', '"2"'),
+        (QWEN3, '<tool_call>{"name": "weather", "arguments": {"', "made_up"),
+        (QWEN3, '<tool_call>{"name": "weather", "arguments": {"days": 1, "', "days"),
+        (QWEN3, '<tool_call>{"name": "now", "arguments": {}}', ""),
+        (CODER, "<function=weather>\n<parameter=days>\n", "two"),
+        (GEMMA, "<|tool_call>call:weather{city:", "Oslo"),
+        (LLAMA, '{"name": "now"', "}"),
+        (GPT_OSS, "<|channel|>commentary to=", "browser"),
+    ],
 )
-def test_broken_or_unknown_call_is_text_and_is_not_lost(body):
-    reply = f"Before.\n<tool_call>{body}</tool_call>\nAfter."
-    assert parse(QWEN3, reply) == ("", reply, [])
+def test_open_call_cannot_go_astray_or_be_left_unfinished(template, allowed, refused):
+    assert allowed_part(parser_config(template), allowed + refused) == allowed
+
+
+def test_gemmas_nested_values_become_json():
+    reply = '<|tool_call>call:any{a:{b:[true,None,<|"|>x:{y:<|"|>],c:-1.5}}<tool_call|>'
+    arguments = {"a": {"b": [True, None, "x:{y:"], "c": -1.5}}
+    assert parse(GEMMA, reply, [Tool("any", "", {"type": "object"})]).calls == [("any", arguments)]
 
 
 @pytest.mark.parametrize("options", [{"tools": []}, {"tool_choice": ToolChoice("none")}])
@@ -148,13 +168,69 @@ def test_reply_ends_after_one_call_when_parallel_calls_are_off():
 
 
 def test_forced_calls_stream_whatever_their_strings_hold():
-    arguments = {"city": 'a}"\\', "more": {"b": "{"}}
-    reply = json.dumps({"name": "weather", "arguments": arguments}) + '\n{"name": "now", "arguments": {}}'
+    arguments = {"city": 'a}"\\</tool_call>', "zip": '", "'}
+    reply = json.dumps({"name": "weather", "parameters": arguments}) + '\n{"name": "now", "parameters": {}}'
     assert parse(LLAMA, reply, tool_choice=ToolChoice("required")) == ("", "", [("weather", arguments), NOW])
 
 
-def test_json_answer_beside_tools_is_not_taken_for_a_call():
-    assert parse(QWEN3, '{"name": "weather"}', json_schema={}) == ("", '{"name": "weather"}', [])
+@pytest.mark.parametrize(
+    ("choice", "count"), [(ToolChoice("required", ["weather"]), 1), (ToolChoice("required"), 8), (ToolChoice(), 20)]
+)
+def test_forced_call_is_not_repeated_for_ever(choice, count):
+    assert parse(QWEN3, HERMES_CALL * 20, tool_choice=choice).calls == [WEATHER] * count
+
+
+@pytest.mark.parametrize("answer", ['{"name": "weather"}', '{"done": true}', '{"note": 1}'])
+@pytest.mark.parametrize(
+    ("template", "before_answer", "call"),
+    [
+        (QWEN3, "", HERMES_CALL),
+        (LLAMA, "", f'{{"name": "weather", "parameters": {JSON}}}'),
+        (MISTRAL, "", f"[TOOL_CALLS]weather[ARGS]{JSON}"),
+        (GPT_OSS, "<|channel|>final<|message|>", f"<|channel|>commentary to=functions.weather json<|message|>{JSON}"),
+    ],
+)
+def test_tools_with_a_schema_allow_a_call_or_the_answer(template, before_answer, call, answer):
+    schema = {"properties": {"name": {"type": "string"}, "done": {"type": "boolean"}, "note": {}}}
+    assert parse(template, before_answer + answer, json_schema=schema) == ("", answer, [])
+    assert parse(template, call, json_schema=schema) == ("", "", [WEATHER])
+    assert "Hello" not in allowed_part(parser_config(template, json_schema=schema), "Hello")
+
+
+@pytest.mark.parametrize(
+    ("template", "before_answer"),
+    [
+        (QWEN3, "<think>\nHm.\n</think>\n\n"),
+        (QWEN35, "Hm.\n</think>\n\n"),
+        (GEMMA, "<|channel>thought\nHm.<channel|>"),
+        (GPT_OSS, "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>"),
+        ("Kimi-K3", "Hm.<|close|>think<|sep|><|open|>response<|sep|>"),
+    ],
+)
+def test_reasoning_may_precede_a_schema(template, before_answer):
+    options = {"json_schema": {"type": "array"}, "template_variables": {"enable_thinking": True}}
+    assert parse(template, before_answer + "[1]", [], **options) == ("Hm.", "[1]", [])
+    assert allowed_part(parser_config(template, [], **options), before_answer + "Hi") == before_answer
+
+
+def test_reasoning_may_precede_a_forced_call_but_not_replace_it():
+    choice = ToolChoice("required")
+    assert parse(QWEN35, f"Hm.</think>\n\n{XML_CALL}", tool_choice=choice) == ("Hm.", "", [WEATHER])
+    assert allowed_part(parser_config(QWEN35, tool_choice=choice), "Hm.") == "Hm."
+
+
+@pytest.mark.parametrize(
+    ("options", "reasons"),
+    [
+        ({}, True),
+        ({"max_tokens": 100}, False),
+        ({"max_tokens": 100, "effort": "low"}, True),
+        ({"effort": "none"}, False),
+    ],
+)
+def test_small_token_limit_is_kept_for_the_answer_unless_reasoning_is_asked_for(options, reasons):
+    [prompt] = prompt_parts(QWEN35, Conversation(QUESTION, json_schema={}, **options))
+    assert prompt.endswith("<think>\n") == reasons
 
 
 @pytest.mark.parametrize(

@@ -128,7 +128,10 @@ STREAMS = {
         "/v1/responses",
         {"input": CHAT["messages"], "tools": [{"type": "function", **TOOL}], "top_logprobs": 1},
     ),
-    "messages": ("/v1/messages", CHAT | {"tools": [{"name": "look", "input_schema": {}}], "max_tokens": 400}),
+    "messages": (
+        "/v1/messages",
+        CHAT | {"tools": [{"name": "look", "input_schema": TOOL["parameters"]}], "max_tokens": 400},
+    ),
 }
 
 
@@ -145,7 +148,7 @@ def test_stream_is_the_same_event_for_event_when_its_replica_is_killed(gateway, 
         resumed = stream_events()
     assert comparable(resumed) == comparable(undisturbed)
     assert len(undisturbed) > 40
-    has_second_tool_call = "b" * 30 + '\\"}' in "".join(resumed)
+    has_second_tool_call = sum(bool(re.search(r'"(arguments|delta|partial_json)":"b"', line)) for line in resumed) == 30
     assert has_second_tool_call == ("tools" in body)
 
 

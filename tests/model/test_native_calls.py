@@ -3,6 +3,7 @@
 # DeepSeek's tokens have full-width bars.
 # ruff: noqa: RUF001
 
+import json
 from dataclasses import replace
 
 import msgspec
@@ -10,7 +11,18 @@ import pytest
 
 from modelserver_serving.chat.prompting import Prompter
 from modelserver_serving.chat.request import Conversation, Message, Tool, ToolCall
-from tests.support.chat_templates import NOW, QUESTION, TOOLS, parse, prompt_parts, tokenize, vocabulary
+from tests.support.chat_templates import (
+    NOW,
+    QUESTION,
+    TOOLS,
+    decode,
+    parse,
+    parsed,
+    parser_config,
+    prompt_parts,
+    tokenize,
+    vocabulary,
+)
 from tests.support.models import real_template, spec_of
 
 GLM46 = "GLM-4.6"
@@ -55,6 +67,9 @@ SECTIONS = {
     NEMOTRON: ("<TOOLCALL>", "</TOOLCALL>"),
 }
 
+# These leave a string's quotes unescaped, or print arrays and objects as Python does. The grammar asks for JSON.
+WRITE_MORE_THAN_THE_GRAMMAR_ALLOWS = ("LFM2.5-VL", LFM25, SEED)
+
 TYPES = {"from": "string", "zip": "string", "days": "integer", "fast": "boolean", "stops": "array", "seat": "object"}
 BOOK = Tool("book-trip", "Books a trip.", {"properties": {key: {"type": kind} for key, kind in TYPES.items()}})
 TRIP = {
@@ -91,15 +106,26 @@ def after_reasoning(template, reply):
 @pytest.mark.parametrize("template", SECTIONS)
 def test_calls_as_the_prompt_shows_them_parse_back(template, to_tokens):
     calls = rendered_calls(template, ToolCall(BOOK.name, TRIP), ToolCall(*NOW))
-    parsed = parse(template, after_reasoning(template, f"On it.\n{calls}"), [BOOK, *TOOLS], to_tokens)
-    assert parsed == ("", "On it.", [(BOOK.name, TRIP), NOW])
+    reply = after_reasoning(template, f"On it.\n{calls}")
+    expected = ("", "On it.", [(BOOK.name, TRIP), NOW])
+    assert parsed(decode(parser_config(template, [BOOK, *TOOLS]), to_tokens(reply))) == expected
+    if template not in WRITE_MORE_THAN_THE_GRAMMAR_ALLOWS:
+        assert parse(template, reply, [BOOK, *TOOLS], to_tokens) == expected
 
 
 @pytest.mark.parametrize("template", SECTIONS)
-def test_call_that_is_cut_off_is_text_and_is_not_lost(template):
+def test_arguments_stream_up_to_where_the_call_is_cut_off(template):
     call = rendered_calls(template, ToolCall(BOOK.name, TRIP))
     cut_off = call[: call.index("9008") + 2]
-    assert parse(template, after_reasoning(template, cut_off), [BOOK]) == ("", cut_off, [])
+    splitter = parser_config(template, [BOOK]).new_splitter()
+    opening, *arguments = [
+        piece for character in after_reasoning(template, cut_off) for piece in splitter.push(character)
+    ]
+    assert (opening.kind, opening.text) == ("call", BOOK.name)
+    whole = json.dumps(TRIP, ensure_ascii=False)
+    assert "".join(piece.text for piece in arguments) == whole[: whole.index("9008") + 2]
+    assert len(arguments) > 20
+    assert splitter.finish() == []
 
 
 @pytest.mark.parametrize("template", SECTIONS)
@@ -157,30 +183,24 @@ def test_calls_that_the_template_cannot_write_are_written_as_the_model_does(temp
 @pytest.mark.parametrize(
     ("body", "arguments"),
     [
-        ("[ now( a = 1e3, b=null, ) ]", {"a": 1000.0, "b": None}),
-        ("[now(a=(1, 2), b={'c': [False]})]", {"a": [1, 2], "b": {"c": [False]}}),
-        (r"""[now(a='\'x\', \\n\n', b="\ud83d\ude00\xe9\d", c='')]""", {"a": "'x', \\n\n", "b": "😀é\\d", "c": ""}),
-        ('[now(a="""f("x")""")]', {"a": 'f("x")'}),
-        ('[{"name": "now", "arguments": {"a": 1}}]', {"a": 1}),
+        ("[any(a=1e3, b=null, c=None, d=True)]", {"a": 1000.0, "b": None, "c": None, "d": True}),
+        (r"""[any(a='\'x\', \\n\n', b="\ud83d\ude00", c='')]""", {"a": "'x', \\n\n", "b": "😀", "c": ""}),
+        ("[any(a='it's')]", {"a": "it's"}),
     ],
 )
 def test_lfm2_arguments_may_be_python_or_json(body, arguments):
-    assert parse(LFM2, body.join(LFM2_SECTION)).calls == [("now", arguments)]
+    assert parse(LFM2, body.join(LFM2_SECTION), [Tool("any", "", {"type": "object"})]).calls == [("any", arguments)]
 
 
-@pytest.mark.parametrize("body", ["[now(1)]", "[now(a=open('f'))]", "[now(a=1 + 1)]", "[]", "[now(a=" + "[" * 2000])
-def test_lfm2_call_with_more_than_named_literals_is_text(body):
-    reply = body.join(LFM2_SECTION)
-    assert parse(LFM2, reply) == ("", reply, [])
+def test_deep_nesting_does_not_exhaust_the_parser():
+    config = parser_config(LFM2, [Tool("any", "", {"type": "object"})])
+    [call] = decode(config, tokenize(f"[any(a={'[' * 2000}{']' * 2000})]".join(LFM2_SECTION))).calls()
+    assert call.arguments == f'{{"a": {"[" * 2000}{"]" * 2000}}}'
 
 
-def test_glm_call_without_its_closer_is_text_since_arguments_may_be_missing():
-    assert parse(GLM46, "<tool_call>weather") == ("", "<tool_call>weather", [])
-
-
-def test_glm_value_may_hold_its_own_closing_tag():
-    reply = "<tool_call>weather<arg_key>city</arg_key><arg_value>a</arg_value>b</arg_value></tool_call>"
-    assert parse(GLM46, reply).calls == [("weather", {"city": "a</arg_value>b"})]
+def test_call_that_is_cut_off_before_its_name_is_text_and_is_not_lost():
+    answer = decode(parser_config(GLM46), tokenize("So. <tool_call>weat"), ran_out=True)
+    assert (answer.joined("text"), answer.calls()) == ("So. <tool_call>weat", [])
 
 
 @pytest.mark.parametrize(
@@ -197,6 +217,9 @@ def test_glm_value_may_hold_its_own_closing_tag():
         (SMOLLM3, "<think>\nHm.\n</think>\nHi."),
         (SEED, "<seed:think>Hm.</seed:think>Hi."),
         (NEMOTRON, "Hm.\n</think>\n\nHi."),
+        ("Kimi-K3", "Hm.<|close|>think<|sep|><|open|>response<|sep|>Hi.<|close|>response<|sep|>"),
+        ("MiniMax-M3", "<mm:think>Hm.</mm:think>Hi."),
+        ("IFM-K2-Horizon", "Hm.</ifm|think>Hi."),
         ("Apertus-8B-Instruct", "<|inner_prefix|>Hm.<|inner_suffix|>Hi."),
         ("Cohere2MoE", "Hm.<|END_THINKING|><|START_TEXT|>Hi.<|END_TEXT|>"),
         (

@@ -13,6 +13,7 @@ Faults are injected by the words below, and by environment variables that each n
 The cluster tests mount this file alone into pods, so it imports nothing from `tests`.
 """
 
+import json
 import os
 import re
 import signal
@@ -56,8 +57,13 @@ def script(text):
     return f"say:{text.encode().hex()}."
 
 
+def script_call(name, arguments):
+    """Return the words that make the answer a tool call, in Hermes's format."""
+    return script(f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>")
+
+
 class ByteTokenizer:
-    """A token for each byte, and the control tokens. It cannot serve grammars."""
+    """A token for each byte, and the control tokens."""
 
     size = 256 + len(CONTROL_TOKENS)
 

@@ -70,7 +70,7 @@ spec:
                         maxLength: 253
                         pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                         type: string
-                    required: &id002
+                    required: &id003
                     - name
                     type: object
                   sha256:
@@ -245,6 +245,27 @@ spec:
                     description: 'Whether to use ModelServer''s own CPU kernels where they apply. If false, llama.cpp
                       uses its own kernels and NumPy does the sampling. Default: true.'
                     type: boolean
+                  parking:
+                    description: Where idle conversations go when the KV cache is full, so that their next turn
+                      need not be computed again.
+                    properties:
+                      medium:
+                        description: 'The pod''s ephemeral storage, or its memory. The size is added to the computed
+                          request for either. Default: disk.'
+                        enum:
+                        - disk
+                        - memory
+                        type: string
+                      size:
+                        minimum: 0
+                        pattern: ^\+?([0-9]+(?:\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]{1,2})?$
+                        x-kubernetes-int-or-string: true
+                        description: 'The most that parked conversations may take. 0 turns parking off. Default:
+                          four times the KV cache, up to 4Gi.'
+                    type: object
+                    x-kubernetes-validations:
+                    - message: parking in memory needs a size
+                      rule: '!has(self.medium) || self.medium != ''memory'' || has(self.size)'
                 type: object
               embedding:
                 description: Settings for embedding and reranking models.
@@ -299,6 +320,56 @@ spec:
                     type: integer
                     description: 'The maximum number of tokens generated for one request, whatever the request asks
                       for. Default: no limit.'
+                type: object
+              responses:
+                description: Where the Responses API keeps responses, for `previous_response_id` and item references.
+                properties:
+                  redis:
+                    description: 'A database that all replicas share. Default: each replica keeps its own responses
+                      in memory until it stops.'
+                    properties:
+                      url:
+                        description: The database's address, such as `redis://valkey:6379/0`, or `rediss://` for
+                          TLS. It must hold no password.
+                        maxLength: 2048
+                        pattern: ^rediss?://([A-Za-z0-9._-]+|\[[0-9A-Fa-f:]+\])(:[0-9]{1,5})?(/[0-9]*)?$
+                        type: string
+                      username:
+                        maxLength: 253
+                        minLength: 1
+                        type: string
+                        description: 'The user that the password belongs to. Default: the database''s default user.'
+                      secretRef:
+                        description: A Secret with the password.
+                        properties:
+                          name:
+                            description: The name of a Secret in the same namespace.
+                            maxLength: 253
+                            pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                            type: string
+                          key:
+                            maxLength: 253
+                            pattern: ^[A-Za-z0-9_-][A-Za-z0-9_.-]*$
+                            type: string
+                            description: 'The entry of the Secret to use. Default: the Secret''s only entry.'
+                        required: &id002
+                        - name
+                        type: object
+                    required:
+                    - url
+                    type: object
+                  maxSize:
+                    minimum: 0
+                    pattern: ^\+?([0-9]+(?:\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]{1,2})?$
+                    x-kubernetes-int-or-string: true
+                    description: 'The most that the stored responses may take, compressed. 0 stores none. Default:
+                      32Mi, or 1Gi with `redis`.'
+                  ttlSeconds:
+                    description: 'How long a response is kept after its last use. Default: 2592000, which is 30
+                      days.'
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
                 type: object
               replicas:
                 description: 'The number of replicas. The scale subresource exposes this field, so `kubectl scale`
@@ -652,10 +723,8 @@ spec:
                               maxLength: 253
                               pattern: ^[A-Za-z0-9_-][A-Za-z0-9_.-]*$
                               type: string
-                              description: 'The entry of the Secret that holds the API key. Default: the Secret''s
-                                only entry.'
-                          required:
-                          - name
+                              description: 'The entry of the Secret to use. Default: the Secret''s only entry.'
+                          required: *id002
                           type: object
                       required:
                       - url
@@ -768,7 +837,7 @@ spec:
                         maxLength: 253
                         pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                         type: string
-                    required: *id002
+                    required: *id003
                     type: object
                 required:
                 - secretRef
@@ -888,7 +957,7 @@ spec:
                           maxLength: 253
                           pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                           type: string
-                      required: *id002
+                      required: *id003
                       type: object
                     type: array
                   priorityClassName:

@@ -51,6 +51,7 @@ def _estimate(resource: ModelServer) -> dict[str, Any]:
         "converts": resolution.converts,
         "downloadBytes": resolution.download_bytes,
         "diskBytes": needs.disk,
+        "parkingDiskBytes": needs.parking_disk,
         "contextLength": needs.status.context_length,
         **_memory_and_cores(needs.server),
         "fetchMemoryBytes": _memory_and_cores(needs.fetch)["memoryBytes"],
@@ -87,6 +88,8 @@ def _print_estimate(estimate: dict[str, Any]) -> None:
     disk = format_bytes(estimate["diskBytes"])
     download = format_bytes(estimate["downloadBytes"])
     rows.append(("disk", f"{disk}, for a download of {download}"))
+    if estimate["parkingDiskBytes"]:
+        rows.append(("parking", f"{format_bytes(estimate['parkingDiskBytes'])} of disk, for idle conversations"))
     if estimate["contextLength"]:
         rows.append(("context", f"{estimate['contextLength']} tokens"))
     # The empty first column indents the table.

@@ -5,8 +5,10 @@ start of the engine.
 """
 
 import contextlib
+import os
 import socket
 import sys
+from pathlib import Path
 
 from modelserver_cli.local.parent_pipe import exit_with_parent
 from modelserver_cli.local.substitutes import ClusterSubstitutes
@@ -52,6 +54,8 @@ def serve_in_this_process(
         in_pod=False,
         behind_gateway=behind_gateway,
         secrets=substitutes.secrets,
+        # A laptop's /tmp is often in memory.
+        scratch_folder=Path("/var/tmp") if "TMPDIR" not in os.environ else None,
         find_workers=find_workers,
         on_weights=start_sidecar_if_any,
     )

@@ -15,7 +15,7 @@ class ClusterSubstitutes:
     api_keys: Path | None = None
     """A file that replaces the Secret of `spec.auth`."""
     secrets: Path | None = None
-    """A folder that replaces the Secrets of `spec.remote`."""
+    """A folder that replaces the Secrets of `spec.remote` and `spec.responses`."""
     engine: str | None = None
     """A program that replaces the image of `spec.sidecar`."""
 
@@ -27,11 +27,10 @@ class ClusterSubstitutes:
     def check_covers(self, resource: ModelServer) -> None:
         """Raise ModelServerError if `resource` needs something from a cluster that has no substitute here."""
         spec = resource.spec
-        needs_secrets = spec.remote is not None and any(upstream.secret_ref for upstream in spec.remote.upstreams)
         if spec.auth and self.api_keys is None:
             missing = "spec.auth, and there is no cluster to hold the Secret: pass --api-keys FILE"
-        elif needs_secrets and self.secrets is None:
-            missing = "an upstream's secretRef, and there is no cluster to hold the Secret: pass --secrets FOLDER"
+        elif spec.server_secrets and self.secrets is None:
+            missing = "a secretRef, and there is no cluster to hold the Secret: pass --secrets FOLDER"
         elif spec.sidecar and not self._engine_is_installed():
             missing = "spec.sidecar, and no container is run here: pass --engine with a program that is installed"
         else:

@@ -41,6 +41,10 @@ class ReplicaError(RequestError):
     """An error of this replica alone, so the gateway may try the request on another."""
 
 
+class NotStoredHereError(RequestError):
+    """This replica lacks a stored response, which another may have."""
+
+
 class RetryLaterError(RequestError):
     """An error that tells the client how many seconds to wait."""
 

@@ -32,6 +32,8 @@ RESUMABLE_HEADER: Final = f"{HEADER_PREFIX}trail"
 """On a stream that carries checkpoints."""
 RETRY_HEADER: Final = f"{HEADER_PREFIX}retry"
 """On an error that another replica might not give."""
+NOT_STORED_HEADER: Final = f"{HEADER_PREFIX}not-stored"
+"""On an error about a stored response that another replica may have."""
 
 LOAD_PATH: Final = "/internal/load"
 """On a pod: its `Load`."""
@@ -85,7 +87,7 @@ class Load(BaseModel):
     slots: Annotated[Count, Field(ge=1)]
     """How many requests it runs at once."""
     cache_tokens: Count = 0
-    """The capacity of its KV cache."""
+    """The capacity of its KV cache, and what it has parked."""
     prefixes: list[str] = []
     """The block hashes of the recent prompts that the caller has not had yet."""
     prefixes_seen: Count = 0

@@ -31,6 +31,8 @@ class Route(Enum):
     CHAT_COMPLETIONS = "POST", "/v1/chat/completions", Exposure.PUBLIC
     COMPLETIONS = "POST", "/v1/completions", Exposure.PUBLIC
     RESPONSES = "POST", "/v1/responses", Exposure.PUBLIC
+    GET_RESPONSE = "GET", "/v1/responses/{id}", Exposure.PUBLIC
+    DELETE_RESPONSE = "DELETE", "/v1/responses/{id}", Exposure.PUBLIC
     EMBEDDINGS = "POST", "/v1/embeddings", Exposure.PUBLIC
     RERANK = "POST", "/v1/rerank", Exposure.PUBLIC
     MESSAGES = "POST", "/v1/messages", Exposure.PUBLIC

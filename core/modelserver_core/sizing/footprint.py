@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from modelserver_core.sizing import kv_cache, request_budget, windowed_cache
+from modelserver_core.sizing import kv_cache, parking, request_budget, windowed_cache
 from modelserver_core.sizing.kv_cache import FLOAT16_BYTES, FLOAT32_BYTES, MIB, MemoryNeeds, ResourceBudget
 from modelserver_core.sizing.resolution import Architecture, Resolution
 from modelserver_core.sizing.windowed_cache import SlidingWindow
@@ -86,6 +86,8 @@ class Footprint:
     """The most that open requests may hold. Zero for a pod that serves no API."""
     wanted_cores: int = 0
     """What `cores` would be on a large node."""
+    parking_disk: int = 0
+    """The ephemeral storage for parked conversations, beside `disk`."""
 
 
 class _ServingMemory(NamedTuple):
@@ -96,6 +98,7 @@ class _ServingMemory(NamedTuple):
     recommended: int
     """Enough for the engine's defaults."""
     context_length: int | None
+    cache_bytes: int | None = None
 
 
 def estimate(spec: Spec, model: Resolution) -> Footprint:
@@ -126,11 +129,12 @@ def sidecar_engine(spec: Spec, model: Resolution) -> Footprint:
 
 
 def _with_requests(footprint: Footprint, spec: Spec, other_bytes: int, gpu: bool) -> Footprint:
-    """Add the memory for open requests. Under the user's limit, they get what `other_bytes` leaves."""
+    """Add the memory for stored responses and open requests. Under the user's limit, requests get what is left."""
+    stored = spec.responses.memory_bytes
     default = request_budget.default_budget(gpu)
     limit = _memory_limit(spec)
-    budget = default if limit == _NO_LIMIT else request_budget.budget_within(limit, other_bytes)
-    return replace(footprint, memory=min(footprint.memory + default, limit), request_memory=budget)
+    budget = default if limit == _NO_LIMIT else request_budget.budget_within(limit, other_bytes + stored)
+    return replace(footprint, memory=min(footprint.memory + stored + default, limit), request_memory=budget)
 
 
 def _memory_limit(spec: Spec) -> int:
@@ -157,6 +161,9 @@ def estimate_engine(spec: Spec, model: Resolution, share: float = 1) -> Footprin
         base_bytes = kv_cache.worker_bytes(weight_bytes, share, architecture.vocabulary_size, architecture.width)
         weight_bytes = math.ceil(weight_bytes * share)
         model = _worker_part(model, share)
+    parks = generates and not spec.sidecar
+    if parks:
+        base_bytes += parking.memory_bytes(spec)
 
     # On a GPU, or with incomplete headers, the engine adapts to the memory that it finds, so no minimum is known.
     if gpu:
@@ -191,6 +198,7 @@ def estimate_engine(spec: Spec, model: Resolution, share: float = 1) -> Footprin
         cores=cores_on_node(wanted_cores, model.node_cores),
         context_length=serving.context_length,
         wanted_cores=wanted_cores,
+        parking_disk=parking.budget(spec, serving.cache_bytes) if parks and spec.engine.parking.medium == "disk" else 0,
     )
 
 
@@ -292,7 +300,8 @@ def _generator_memory(spec: Spec, model: Resolution, base_bytes: int, dtype_byte
 
     default_size = windowed_cache.fit(spec, needs, window, _NO_LIMIT, gpu=False)
     recommended = _with_headroom(used_bytes + windowed_cache.room_for(spec, default_size, needs, window, gpu=False))
-    return _ServingMemory(required=0, recommended=recommended, context_length=size_within_limit.context_length)
+    cache_bytes = size_within_limit.cache_tokens * needs.token_bytes + size_within_limit.sequences * needs.state_bytes
+    return _ServingMemory(0, recommended, size_within_limit.context_length, cache_bytes)
 
 
 def _with_headroom(usable_bytes: int) -> int:

@@ -53,7 +53,7 @@ class KeyRef(SecretRef):
     """A reference to one entry of a Secret."""
 
     key: str | None = Field(default=None, pattern=r"^[A-Za-z0-9_-][A-Za-z0-9_.-]*$", max_length=253)
-    """The entry of the Secret that holds the API key. Default: the Secret's only entry."""
+    """The entry of the Secret to use. Default: the Secret's only entry."""
 
 
 class Upstream(Schema):

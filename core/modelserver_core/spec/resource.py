@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from modelserver_core.spec.backends import Remote, Sharding, Sidecar
+from modelserver_core.spec.quantity import Quantity
 from modelserver_core.spec.reference import (
     REFERENCE_FORMS,
     REFERENCE_PATTERN,
@@ -15,6 +16,7 @@ from modelserver_core.spec.reference import (
     UrlReference,
     parse_reference,
 )
+from modelserver_core.spec.responses import Responses
 from modelserver_core.spec.schema import Rule, Schema
 from modelserver_core.spec.workload import Autoscaling, ObjectName, Pod, Resources, Rollout, SecretRef, Service, Storage
 
@@ -60,6 +62,25 @@ class Defaults(Schema):
     """Variables to pass to the chat template, such as `enable_thinking`."""
 
 
+class Parking(Schema):
+    """Where idle conversations go when the KV cache is full, so that their next turn need not be computed again."""
+
+    rules = (
+        Rule(
+            "parking in memory needs a size",
+            "!has(self.medium) || self.medium != 'memory' || has(self.size)",
+            lambda parking: parking.medium != "memory" or parking.size is not None,
+        ),
+    )
+
+    medium: Literal["disk", "memory"] = "disk"
+    """The pod's ephemeral storage, or its memory. The size is added to the computed request for either. Default:
+    disk."""
+    size: Quantity | None = None
+    """The most that parked conversations may take. 0 turns parking off. Default: four times the KV cache, up to
+    4Gi."""
+
+
 class Engine(Schema):
     """Overrides for settings that the inference engine otherwise chooses by itself."""
 
@@ -89,6 +110,8 @@ class Engine(Schema):
     kernels: bool = True
     """Whether to use ModelServer's own CPU kernels where they apply. If false, llama.cpp uses its own kernels and NumPy
     does the sampling. Default: true."""
+    parking: Parking = Parking()
+    """Where idle conversations go when the KV cache is full, so that their next turn need not be computed again."""
 
 
 class Embedding(Schema):
@@ -219,6 +242,8 @@ class Spec(Schema):
     """Settings for embedding and reranking models."""
     limits: Limits = Limits()
     """Limits on what clients can ask of one replica."""
+    responses: Responses = Responses()
+    """Where the Responses API keeps responses, for `previous_response_id` and item references."""
     replicas: int = Field(default=1, ge=0, le=2**31 - 1)
     """The number of replicas. The scale subresource exposes this field, so `kubectl scale` and external autoscalers
     work. Default: 1."""
@@ -253,6 +278,14 @@ class Spec(Schema):
     def reference(self) -> Reference:
         """`model`, parsed."""
         return ProviderReference() if self.remote else parse_reference(self.model)
+
+    @property
+    def server_secrets(self) -> list[str]:
+        """The names of the Secrets that the server reads, apart from that of `auth`."""
+        references = [upstream.secret_ref for upstream in self.remote.upstreams] if self.remote else []
+        if self.responses.redis:
+            references.append(self.responses.redis.secret_ref)
+        return [reference.name for reference in references if reference]
 
     @property
     def for_weights(self) -> "Spec":

@@ -7,6 +7,7 @@ that model's pods can check it.
 from collections.abc import Mapping
 from pathlib import Path
 
+from modelserver_core.protocol import response_ids
 from modelserver_core.protocol.access import check_origin, offered_keys
 from modelserver_core.protocol.errors import RequestError, missing_key
 from modelserver_gateway.auth.key_holders import KeyHolder, KeyHolders
@@ -63,6 +64,13 @@ class Admission:
         if not self.may_call(holder, model):
             raise RequestError(f"This key may not call {model.facts.id}.", "model_not_allowed", 403, "model")
         return model
+
+    def find_model_of_response(self, response_id: str, holder: KeyHolder | None) -> Model:
+        """Return the model that made a response, if the key may call it."""
+        for model in self._catalog.models.values():
+            if response_id.endswith(response_ids.model_tag(model.facts.id)) and self.may_call(holder, model):
+                return model
+        raise RequestError(f"{response_id[:100]} is not found.", "response_not_found", 404)
 
     def authorize(self, model: Model, holder: KeyHolder | None, headers: Mapping[str, str]) -> list[str]:
         """Check a request against its model's origins and need for a key. Returns the model keys to forward."""

@@ -28,7 +28,7 @@ def error_response(error: RequestError, path: str, request_headers: Mapping[str,
 def preflight_response(request_headers: Mapping[str, str]) -> web.Response:
     """Answer a CORS preflight request whose origin has been checked."""
     headers = {
-        "access-control-allow-methods": "GET, POST",
+        "access-control-allow-methods": "GET, POST, DELETE",
         "access-control-allow-headers": request_headers.get("access-control-request-headers", ""),
     }
     return web.Response(headers=headers)

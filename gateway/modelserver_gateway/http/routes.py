@@ -29,6 +29,7 @@ from modelserver_gateway.usage import UsageRecord
 _PUBLIC_PATHS = frozenset(route.path for route in PUBLIC_ROUTES)
 _POST_PATHS = frozenset(route.path for route in PUBLIC_ROUTES if route.method == "POST")
 _MODELS_PATH = Route.LIST_MODELS.path
+_STORED_RESPONSE_PATH = re.compile(r"/v1/responses/(?P<id>[\w-]+)", re.ASCII)
 _PATH_WITH_MODEL = re.compile(r"/models/(?P<model>[^/]+/[^/]+)(?P<path>/.*)")
 
 
@@ -123,6 +124,10 @@ class RequestHandler:
             return await websocket.handle()
         if method == "GET" and (path == _MODELS_PATH or path.startswith(f"{_MODELS_PATH}/")):
             return await self._get_models(model)
+        if method in ("GET", "DELETE") and (match := _STORED_RESPONSE_PATH.fullmatch(path)):
+            model = model or self._gateway.admission.find_model_of_response(match["id"], self._holder)
+            self._record.model = model
+            return await self._forward_without_body(model, path)
         if path not in _POST_PATHS:
             raise unknown_route(method, path)
         if method != "POST":
@@ -161,8 +166,12 @@ class RequestHandler:
     async def _get_models_from_replica(self, model: Model, name: str) -> web.StreamResponse:
         # The name is quoted, and dropped if it is only dots, so that it cannot lead to another of the pod's routes.
         path = f"{_MODELS_PATH}/{quote(name, safe='')}" if name.strip(".") else _MODELS_PATH
+        return await self._forward_without_body(model, path)
+
+    async def _forward_without_body(self, model: Model, path: str) -> web.StreamResponse:
         record = self._record
-        request = self._gateway.admit(model, record.client, self._request.headers, path, b"", RequestFields())
+        headers = self._request.headers
+        request = self._gateway.admit(model, record.client, headers, path, b"", RequestFields(), self._request.method)
         with Reservation(self._gateway.memory_budget, record.client.identity) as memory:
             return await forward(self._gateway, self._request, request, memory, record, self._before_sending)
 
@@ -195,4 +204,6 @@ def _route_label(path: str) -> str:
     """Return the public route that a path belongs to, or an empty string. The path itself is a client's text."""
     if path.startswith(f"{_MODELS_PATH}/"):
         return Route.GET_MODEL.path
+    if _STORED_RESPONSE_PATH.fullmatch(path):
+        return Route.GET_RESPONSE.path
     return path if path in _PUBLIC_PATHS else ""

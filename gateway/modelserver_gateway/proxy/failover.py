@@ -187,6 +187,13 @@ class Failover:
                 raise ReplicaGaveUpError(_error_message(response.body))
             self._monitor.eject(self._model, replica)
             raise _DeclinedError
+        if internal.NOT_STORED_HEADER in response.headers:
+            if self._is_streaming:
+                raise self._refused(replica, "lack the stored response that it goes on from: set spec.responses.redis")
+            is_asked_again = replica in self._placement.lack_response
+            self._placement.lack_response.add(replica)
+            if not is_asked_again and self._placement.may_find_response_elsewhere():
+                raise _DeclinedError
         if response.status in _NO_ROOM_STATUSES:
             self._placement.full.add(replica)
             if self._is_streaming or self._placement.candidates():

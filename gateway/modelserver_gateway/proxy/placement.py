@@ -24,6 +24,8 @@ class Placement:
         """The replicas that have had no room for it since its last wait."""
         self.gave_up: set[Replica] = set()
         """The replicas that have abandoned it. They get it again only if no other can."""
+        self.lack_response: set[Replica] = set()
+        """The replicas that have not stored a response which it refers to."""
         self.refusals: dict[Replica, str] = {}
         """The replicas that will never resume its stream, each with the reason."""
 
@@ -51,6 +53,7 @@ class Placement:
             return []
         spared = self._spared_replica()
         replicas = [replica for replica in self._eligible() if not replica.is_ejected and replica is not spared]
+        replicas = [replica for replica in replicas if replica not in self.lack_response] or replicas
         replicas = [replica for replica in replicas if replica not in self.gave_up] or replicas
         return [replica for replica in on_preferred_side(replicas, self.prefers_canary) if replica not in self.full]
 
@@ -71,6 +74,9 @@ class Placement:
         expects_replica = model.has_unready_pods or model.facts.canary.weight > 0
         has_refusal = any(replica in self.refusals for replica in model.replicas.values())
         return has_refusal and not self._eligible() and not expects_replica
+
+    def may_find_response_elsewhere(self) -> bool:
+        return any(replica not in self.lack_response and not replica.is_ejected for replica in self._eligible())
 
     def _eligible(self) -> list[Replica]:
         """Return the replicas that could take the request if they were healthy and had room."""

@@ -2,13 +2,17 @@
 
 import codecs
 import hashlib
+import re
 
 import msgspec
 
 from modelserver_core.protocol.errors import RequestError
+from modelserver_core.protocol.json_text import without_lone_surrogates
 from modelserver_gateway.routing.prefix_index import hash_blocks
 
 _ABSENT = msgspec.Raw()
+# Claude Code's differs from turn to turn, and pods drop it.
+_BILLING_HEADER = re.compile(rb'x-anthropic-billing-header:[^"\\]*')
 
 
 class RequestFields(msgspec.Struct):
@@ -33,7 +37,7 @@ class RequestFields(msgspec.Struct):
     @classmethod
     def parse(cls, body: bytes) -> "RequestFields":
         try:
-            return msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8), type=cls)
+            return msgspec.json.decode(without_lone_surrogates(body.removeprefix(codecs.BOM_UTF8)), type=cls)
         except (ValueError, RecursionError) as error:
             raise RequestError(f"The request is not a JSON object with a `model`: {error}.", "invalid_json") from None
 
@@ -46,5 +50,12 @@ class RequestFields(msgspec.Struct):
 
     def block_hashes(self, scope: str = "") -> list[int]:
         """Hash the prompt, with its parts in the order in which a chat template puts them."""
-        parts = (self.tools, self.system, self.instructions, self.messages, self.input, self.prompt)
+        parts = (
+            self.tools,
+            _BILLING_HEADER.sub(b"", bytes(self.system), count=1),
+            self.instructions,
+            self.messages,
+            self.input,
+            self.prompt,
+        )
         return hash_blocks(b"".join(parts), scope)

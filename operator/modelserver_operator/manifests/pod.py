@@ -115,14 +115,12 @@ def _http_probe(path: str, period_seconds: int, failure_threshold: int) -> Objec
 
 
 def _mount_secrets(pod_spec: Object, spec: Spec) -> None:
-    """Mount the Secrets with the model's API keys and its upstreams' keys in the server."""
+    """Mount the Secrets with the model's API keys, its upstreams' keys and its database's password in the server."""
     secrets_by_folder = {}
     if spec.auth:
         secrets_by_folder[names.KEYS_FOLDER] = spec.auth.secret_ref.name
-    if spec.remote:
-        for upstream in spec.remote.upstreams:
-            if upstream.secret_ref:
-                secrets_by_folder[f"{names.SECRETS_FOLDER}/{upstream.secret_ref.name}"] = upstream.secret_ref.name
+    for name in spec.server_secrets:
+        secrets_by_folder[f"{names.SECRETS_FOLDER}/{name}"] = name
     [server] = pod_spec["containers"]
     for index, (folder, secret_name) in enumerate(secrets_by_folder.items()):
         volume_name = f"modelserver-secret-{index}"

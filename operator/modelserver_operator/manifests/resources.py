@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from modelserver_core import names
+from modelserver_core.sizing import parking
 from modelserver_core.sizing.footprint import Footprint, estimate, mebibytes, proxy, sharded, sidecar_engine
 from modelserver_core.sizing.resolution import Resolution
 from modelserver_core.spec.quantity import parse_quantity
@@ -26,6 +27,7 @@ class PodResources:
     """Each worker's or the sidecar's. Empty if the model has neither."""
     disk: int
     """The bytes that the weights cache needs."""
+    parking_disk: int
     request_memory: int
     """The bytes that the server's open requests may hold."""
     engine_environment: list[Object]
@@ -55,7 +57,10 @@ def compute_resources(
         engine_environment = _wanted_cores_environment(worker, spec.sharding.resources)
     else:
         footprint = estimate(spec, resolution)
+        footprint = _with_parking_within_limit(footprint, spec, has_ephemeral_cache)
         engine_environment = _wanted_cores_environment(footprint, spec.resources)
+        if spec.engine.parking.medium == "disk" and footprint.parking_disk != parking.budget(spec, cache_bytes=None):
+            engine_environment.append({"name": parking.BUDGET_VARIABLE, "value": str(footprint.parking_disk)})
     _check_disk(footprint.disk, spec.resources, cache_size, has_ephemeral_cache)
 
     server = _container_resources(footprint, footprint.memory, spec.resources, has_ephemeral_cache)
@@ -64,7 +69,14 @@ def compute_resources(
     fetch = _container_resources(footprint, fetch_memory, spec.resources, has_ephemeral_cache)
     sizing = Sizing(context_length=footprint.context_length, **as_strings(server))
     return PodResources(
-        server, fetch, sizing, worker_or_sidecar, footprint.disk, footprint.request_memory, engine_environment
+        server,
+        fetch,
+        sizing,
+        worker_or_sidecar,
+        footprint.disk,
+        footprint.parking_disk,
+        footprint.request_memory,
+        engine_environment,
     )
 
 
@@ -84,6 +96,15 @@ def _wanted_cores_environment(footprint: Footprint, given: Resources) -> list[Ob
     return [{"name": names.WANTED_CORES_VARIABLE, "value": str(footprint.wanted_cores)}]
 
 
+def _with_parking_within_limit(footprint: Footprint, spec: Spec, has_ephemeral_cache: bool) -> Footprint:
+    """Under the user's own amount of ephemeral storage, parking gets what the weights leave."""
+    given = spec.resources.requests.get(_EPHEMERAL_STORAGE, spec.resources.limits.get(_EPHEMERAL_STORAGE))
+    if given is None:
+        return footprint
+    left = int(parse_quantity(given)) - (footprint.disk if has_ephemeral_cache else 0)
+    return replace(footprint, parking_disk=max(0, min(footprint.parking_disk, left)))
+
+
 def _check_disk(needed: int, given: Resources, cache_size: float | None, has_ephemeral_cache: bool) -> None:
     available = cache_size
     if has_ephemeral_cache and _EPHEMERAL_STORAGE in given.limits:
@@ -99,8 +120,8 @@ def _container_resources(footprint: Footprint, memory: int, given: Resources, ne
     requests = {"memory": _capped(memory, given.limits.get("memory"))}
     if "cpu" not in given.limits:
         requests["cpu"] = str(footprint.cores or "100m")
-    if needs_disk:
-        requests[_EPHEMERAL_STORAGE] = _capped(footprint.disk, given.limits.get(_EPHEMERAL_STORAGE))
+    if disk := footprint.parking_disk + (footprint.disk if needs_disk else 0):
+        requests[_EPHEMERAL_STORAGE] = _capped(disk, given.limits.get(_EPHEMERAL_STORAGE))
     limits = {}
     if footprint.sets_memory_limit:
         limits["memory"] = max(mebibytes(memory), given.requests.get("memory", 0), key=parse_quantity)

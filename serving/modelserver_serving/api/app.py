@@ -26,11 +26,18 @@ from modelserver_serving.api.middleware.playground import PlaygroundMiddleware
 from modelserver_serving.api.request_context import AppState, context_of
 from modelserver_serving.api.routes import ENDPOINTS
 from modelserver_serving.backends.base import ServedModel
+from modelserver_serving.response_store.store import ResponseStore
 
 
-def create_app(model: ServedModel, recent_logs: RecentLogs, keys: KeyStore | None, loopback_only: bool) -> FastAPI:
+def create_app(
+    model: ServedModel,
+    recent_logs: RecentLogs,
+    keys: KeyStore | None,
+    loopback_only: bool,
+    response_store: ResponseStore,
+) -> FastAPI:
     """Return the application that serves `model`. Without `keys`, it asks for no API key."""
-    state = _create_state(model, recent_logs)
+    state = _create_state(model, recent_logs, response_store)
     app = FastAPI(title="ModelServer", middleware=_middleware(state, keys, loopback_only), redirect_slashes=False)
     for error_type in EXPECTED_ERRORS:
         app.add_exception_handler(error_type, handle_expected_error)
@@ -42,13 +49,14 @@ def create_app(model: ServedModel, recent_logs: RecentLogs, keys: KeyStore | Non
     return app
 
 
-def _create_state(model: ServedModel, recent_logs: RecentLogs) -> AppState:
+def _create_state(model: ServedModel, recent_logs: RecentLogs, response_store: ResponseStore) -> AppState:
     budget = int(os.environ.get(BUDGET_VARIABLE) or default_budget(model.spec.resources.wants_gpu))
     limits = ledger_limits(budget)
     return AppState(
         model,
         recent_logs,
         Metrics(model),
+        response_store=response_store,
         credential_digest=os.environ.get(DIGEST_VARIABLE, ""),
         ledger=MemoryLedger(limits),
         allocator=Allocator(threshold=limits.reserve),
@@ -66,7 +74,7 @@ def _middleware(state: AppState, keys: KeyStore | None, loopback_only: bool) -> 
         cors = Middleware(
             CORSMiddleware,
             allow_origins=origins,
-            allow_methods=["GET", "POST"],
+            allow_methods=["GET", "POST", "DELETE"],
             allow_headers=["*"],
             expose_headers=EXPOSED_HEADERS,
         )

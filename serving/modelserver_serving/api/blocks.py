@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
+
+import pydantic_core
 
 from modelserver_serving.chat.reply import Piece
 
@@ -17,12 +19,22 @@ class Block:
     kind: BlockKind
     id: str
     tool_name: str = ""
+    call_id: str = ""
+    """As in `Piece`."""
     parts: list[str] = field(default_factory=list)
 
     @property
     def text(self) -> str:
         """The text so far. For a tool call, that is its arguments."""
         return "".join(self.parts)
+
+    @property
+    def arguments(self) -> Any:
+        """A tool call's arguments, parsed. One that the token limit cut short keeps those that are whole."""
+        try:
+            return pydantic_core.from_json(self.text or "{}", allow_partial=True)
+        except ValueError:  # Nested too deeply, or the end of an upstream's malformed call.
+            return {}
 
 
 class BlockChange(NamedTuple):
@@ -41,9 +53,9 @@ class BlockBuilder:
 
     def push(self, pieces: Iterable[Piece]) -> Iterator[BlockChange]:
         """Add pieces, and yield the changes that they make."""
-        for kind, text in pieces:
+        for kind, text, call_id in pieces:
             if kind == "call":
-                yield from self._open("call", tool_name=text)
+                yield from self._open("call", text, call_id)
                 continue
             if kind != "arguments" and not self._is_open(kind):
                 yield from self._open(kind)
@@ -59,9 +71,9 @@ class BlockBuilder:
     def _is_open(self, kind: BlockKind) -> bool:
         return bool(self.blocks) and self.blocks[-1].kind == kind
 
-    def _open(self, kind: BlockKind, tool_name: str = "") -> Iterator[BlockChange]:
+    def _open(self, kind: BlockKind, tool_name: str = "", call_id: str = "") -> Iterator[BlockChange]:
         yield from self.close()
-        block = Block(len(self.blocks), kind, self._new_id(), tool_name)
+        block = Block(len(self.blocks), kind, self._new_id(), tool_name, call_id)
         self.blocks.append(block)
         yield BlockChange("open", block)
 

@@ -36,7 +36,7 @@ class Endpoint:
     @property
     def router_path(self) -> str:
         """The path as Starlette's router needs it. A model's id may contain slashes."""
-        return self.route.path.replace("{id}", "{id:path}")
+        return self.route.path.replace("/models/{id}", "/models/{id:path}")
 
     @cached_property
     def request_type(self) -> type[RequestSchema] | None:
@@ -62,6 +62,7 @@ class Endpoint:
     async def respond(self, request: Request) -> Response:
         context = context_of(request.scope)
         context.route_label = self.route.path
+        context.user_agent = request.headers.get("user-agent", "")
         context.is_judged = self.route in INFERENCE_ROUTES
         if self.request_type is None:
             reply = await self.handler(context)

@@ -7,7 +7,14 @@ from starlette.responses import JSONResponse
 from starlette.types import Scope
 
 from modelserver_core.protocol import internal
-from modelserver_core.protocol.errors import ReplicaError, RequestError, error_body, error_headers, unknown_route
+from modelserver_core.protocol.errors import (
+    NotStoredHereError,
+    ReplicaError,
+    RequestError,
+    error_body,
+    error_headers,
+    unknown_route,
+)
 from modelserver_serving.api.request_context import context_of
 
 EXPECTED_ERRORS = (RequestError, HTTPException, ClientDisconnect)
@@ -20,6 +27,8 @@ def error_response(error: RequestError, scope: Scope) -> JSONResponse:
     headers = error_headers(error)
     if context.sender.is_peer and isinstance(error, ReplicaError):
         headers[internal.RETRY_HEADER] = "1"
+    if context.sender.is_peer and isinstance(error, NotStoredHereError):
+        headers[internal.NOT_STORED_HEADER] = "1"
     # A client can provoke a refusal after the work is done, by asking for a reply that outgrows its memory.
     has_done_work = context.usage.completion_tokens > 0 or context.model.spec.remote is not None
     if context.sender.is_peer and error.status < 500 and has_done_work:

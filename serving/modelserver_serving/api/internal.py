@@ -31,7 +31,7 @@ async def report_load(query: LoadQuery, context: RequestContext) -> Response:
         requests=model.load,
         begun=app.requests_begun,
         slots=info.concurrency if info else 1,
-        cache_tokens=info.cache_tokens if info else 0,
+        cache_tokens=info.cache_tokens + model.details().get("parked_tokens", 0) if info else 0,
         shards=info.layout.shards if info else [],
         upstream_error=_upstream_error(model),
         prefixes=[] if query.after is None else app.prefixes.after(query.after),

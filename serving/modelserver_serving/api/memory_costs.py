@@ -5,7 +5,7 @@ The figures are upper bounds for CPython's objects, in the API process and the e
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any
 
 from modelserver_serving.backends.base import Prompt
@@ -52,6 +52,9 @@ class BodyCost:
     """What parsing needs besides."""
     rendering: int = 0
     """What escaping a conversation and rendering its chat template need besides."""
+
+    def __add__(self, other: "BodyCost") -> "BodyCost":
+        return BodyCost(*(mine + theirs for mine, theirs in zip(astuple(self), astuple(other), strict=True)))
 
 
 def body_cost(body: bytes) -> BodyCost:

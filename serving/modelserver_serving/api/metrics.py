@@ -62,15 +62,17 @@ class _ModelCollector(Collector):
         yield self._gauge("modelserver_requests_running", "Generations that are being decoded.", running)
         yield self._gauge("modelserver_requests_waiting", "Generations in the queue.", model.open_requests - running)
 
-        # Only our own engine reports these three.
+        # Only our own engine reports these.
         if (used := details.get("cache_used_tokens")) is not None:
             yield self._gauge("modelserver_cache_used_tokens", "Tokens in the KV cache, running and idle.", used)
         if (capacity := details.get("cache_tokens")) is not None:
             yield self._gauge("modelserver_cache_capacity_tokens", "Tokens that the KV cache can hold.", capacity)
+        if (parked := details.get("parked_tokens")) is not None:
+            yield self._gauge("modelserver_parked_tokens", "Tokens of idle conversations outside the KV cache.", parked)
+        if (restored := details.get("restored_tokens")) is not None:
+            yield self._counter("modelserver_restored_tokens", "Prompt tokens restored from parking.", restored)
         if (restarts := details.get("restarts")) is not None:
-            counter = CounterMetricFamily("modelserver_engine_restarts", "Restarts of the engine.", labels=["model"])
-            counter.add_metric([model.id], restarts)
-            yield counter
+            yield self._counter("modelserver_engine_restarts", "Restarts of the engine.", restarts)
 
         upstream_up = GaugeMetricFamily(
             "modelserver_upstream_up", "Whether an upstream is up, by its index.", labels=["model", "upstream"]
@@ -78,6 +80,11 @@ class _ModelCollector(Collector):
         for index, upstream in enumerate(details.get("upstreams", ())):
             upstream_up.add_metric([model.id, str(index)], upstream["state"] in ("healthy", "resting"))
         yield upstream_up
+
+    def _counter(self, name: str, description: str, value: float) -> Metric:
+        counter = CounterMetricFamily(name, description, labels=["model"])
+        counter.add_metric([self._model.id], value)
+        return counter
 
     def _gauge(self, name: str, description: str, value: float) -> Metric:
         gauge = GaugeMetricFamily(name, description, labels=["model"])

@@ -31,9 +31,10 @@ def document(needs_key: bool) -> Json:
     """Return the OpenAPI document of the routes that clients may call."""
     endpoints = [endpoint for endpoint in ENDPOINTS if endpoint.route in CLIENT_ROUTES]
     schemas, definitions = _json_schemas(endpoints)
-    paths = {}
+    paths: dict[str, Json] = {}
     for endpoint in endpoints:
-        paths[endpoint.route.path] = {endpoint.route.method.lower(): _operation(endpoint, schemas, needs_key)}
+        operations = paths.setdefault(endpoint.route.path, {})
+        operations[endpoint.route.method.lower()] = _operation(endpoint, schemas, needs_key)
     return {
         "openapi": "3.1.0",
         "info": {"title": "ModelServer", "version": __version__, "description": _DESCRIPTION},
@@ -68,8 +69,9 @@ def _operation(endpoint: Endpoint, schemas: SchemasByType, needs_key: bool) -> J
     elif endpoint.request_type:
         fields = endpoint.request_type.model_json_schema()["properties"]
         operation["parameters"] = [{"name": name, "in": "query", "schema": schema} for name, schema in fields.items()]
-    elif "{id}" in route.path:
-        operation["parameters"] = [{"name": "id", "in": "path", "required": True, "schema": {"type": "string"}}]
+    if "{id}" in route.path:
+        in_path = {"name": "id", "in": "path", "required": True, "schema": {"type": "string"}}
+        operation["parameters"] = [in_path, *operation.get("parameters", ())]
     if needs_key and route.path not in OPEN_PATHS:
         operation["security"] = [{name: []} for name in _SECURITY_SCHEMES]
     return operation

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
 from modelserver_core.protocol.errors import RequestError
+from modelserver_core.protocol.json_text import without_lone_surrogates
 
 # Counted in the raw text, since the parsed values would take a hundred times the memory.
 MAX_BRACKETS = 250_000
@@ -41,11 +42,11 @@ def check_punctuation(raw: bytes, what: str) -> None:
 
 
 def parse_json(text: bytes | str, what: str) -> Any:
-    """Parse JSON, or raise a RequestError about `what`. Rejects NaN, half a surrogate pair, and nesting beyond 200."""
+    """Parse JSON, or raise a RequestError about `what`. Rejects NaN, and nesting beyond 200."""
     raw = text.encode() if isinstance(text, str) else text
     check_punctuation(raw, what)
     try:
-        return pydantic_core.from_json(raw, allow_inf_nan=False, cache_strings="keys")
+        return pydantic_core.from_json(without_lone_surrogates(raw), allow_inf_nan=False, cache_strings="keys")
     except ValueError as error:
         cause = str(error).replace("recursion limit exceeded", f"it is nested more than {_MAX_DEPTH} levels deep")
         raise RequestError(f"{what} is not valid JSON: {cause}.", "invalid_json") from None

@@ -34,6 +34,7 @@ from modelserver_serving.chat.reply import Usage
 from modelserver_serving.chat.request import Conversation, Options
 from modelserver_serving.chat.resume import ResponseIdentity, ResumeState
 from modelserver_serving.engine.messages import Embed, Rerank
+from modelserver_serving.response_store.store import ResponseStore
 
 log = logging.getLogger(__name__)
 
@@ -79,6 +80,7 @@ class AppState:
     model: ServedModel
     recent_logs: RecentLogs
     metrics: Metrics
+    response_store: ResponseStore
     credential_digest: str
     """The digest of the credential that the gateway and the operator send. Empty if there is none."""
     ledger: MemoryLedger
@@ -103,6 +105,7 @@ class RequestContext:
         self._awaits_first_token = False
         self.started_at = time.perf_counter()
         self.sender = sender
+        self.user_agent = ""
         self.cache_salt = ""
         """The request's `cache_salt`, once its body is parsed."""
         self.is_judged = False
@@ -140,6 +143,11 @@ class RequestContext:
     @property
     def caller(self) -> Caller:
         return self.sender.caller(self.app.credential_digest, self.cache_salt)
+
+    @property
+    def owner(self) -> str:
+        """Whose stored responses this request may use."""
+        return self.sender.owner(self.app.credential_digest)
 
     @property
     def log_owner(self) -> str:

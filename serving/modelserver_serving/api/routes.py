@@ -8,12 +8,14 @@ from modelserver_serving.api import checks, internal, models, rerank
 from modelserver_serving.api.anthropic import messages
 from modelserver_serving.api.endpoint import Endpoint
 from modelserver_serving.api.inspect import health, tokens
-from modelserver_serving.api.openai import chat, completions, embeddings, responses
+from modelserver_serving.api.openai import chat, completions, embeddings, responses, stored_responses
 
 ENDPOINTS = (
     Endpoint(Route.CHAT_COMPLETIONS, chat.chat_completions),
     Endpoint(Route.COMPLETIONS, completions.completions),
     Endpoint(Route.RESPONSES, responses.responses),
+    Endpoint(Route.GET_RESPONSE, stored_responses.get_response),
+    Endpoint(Route.DELETE_RESPONSE, stored_responses.delete_response),
     Endpoint(Route.EMBEDDINGS, embeddings.embeddings),
     Endpoint(Route.RERANK, rerank.rerank),
     Endpoint(Route.MESSAGES, messages.messages),

@@ -40,6 +40,12 @@ class Sender:
             return Caller(f"key {_keyed_hash(hash_key, [self.key.key])}", self.key.priority, scope)
         return Caller(f"address {self.address}", 0, scope)
 
+    def owner(self, hash_key: str) -> str:
+        """Return a name for the sender's keys. Keys that share a prefix cache still differ, and addresses do not."""
+        named = self.named_caller
+        parts = [named.cache_scope, named.id if named.cache_scope else "", self.key.key if self.key else ""]
+        return _keyed_hash(hash_key, ["owner", *parts]) if any(parts) else ""
+
 
 def identify(headers: Mapping[str, str], address: str, peer_token: str | None, credential_digest: str) -> Sender:
     """Check a request's peer token and credential, and read what they allow it to say."""

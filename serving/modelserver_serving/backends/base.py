@@ -15,7 +15,7 @@ from modelserver_core.protocol.errors import ReplicaError, RequestError
 from modelserver_core.spec.resource import ModelServer, Task
 from modelserver_core.spec.status import Problem
 from modelserver_serving.chat.decoding import TokenBytes
-from modelserver_serving.chat.prompting import OutputParserConfig
+from modelserver_serving.chat.output import OutputParserConfig
 from modelserver_serving.chat.reply import Answer, Update, Usage
 from modelserver_serving.chat.request import Conversation, Options
 from modelserver_serving.chat.resume import ResumeState
@@ -38,6 +38,8 @@ class Prompt:
     parser_config: OutputParserConfig = OutputParserConfig()
     given: Conversation | str | None = None
     """The prompt as the client gave it. It replaces `tokens` for an upstream, which tokenizes by itself."""
+    suffix: str = ""
+    """For an upstream: the text after the completion."""
 
 
 class Generation(ABC):
@@ -189,6 +191,14 @@ class ServedModel(ABC):
     @abstractmethod
     async def text_prompts(self, texts: Sequence[str], caller: Caller = ANONYMOUS) -> list[Prompt]:
         """Turn raw texts into prompts, without a chat template."""
+
+    @abstractmethod
+    async def with_suffix(self, prompts: Sequence[Prompt], suffix: str, caller: Caller) -> list[Prompt]:
+        """Turn raw prompts into those that ask for the text between each and `suffix`."""
+
+    @abstractmethod
+    async def check_constraint(self, config: OutputParserConfig, caller: Caller) -> None:
+        """Raise RequestError unless a raw completion can be held to the config's grammar."""
 
     @abstractmethod
     def check(self, prompts: Sequence[Prompt], options: Options) -> None:

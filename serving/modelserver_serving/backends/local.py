@@ -15,6 +15,7 @@ from modelserver_core.protocol.errors import RequestError
 from modelserver_core.spec.resource import ModelServer, Task
 from modelserver_core.spec.status import ModelServerError, Problem
 from modelserver_serving.backends.base import Generation, Prompt, ServedModel, State, first_not_none, queue_timeout
+from modelserver_serving.backends.enforcement import InThread, enforceable_config
 from modelserver_serving.backends.generation import Choice, EngineGeneration, to_request_error
 from modelserver_serving.backends.limits import (
     MAX_PROMPT_TOKENS,
@@ -26,9 +27,11 @@ from modelserver_serving.backends.limits import (
 from modelserver_serving.backends.open_requests import OpenRequests
 from modelserver_serving.backends.threads import finish
 from modelserver_serving.chat.decoding import Decoder, TokenBytes
+from modelserver_serving.chat.infill import find_infill
+from modelserver_serving.chat.output import OutputParserConfig
 from modelserver_serving.chat.prompting import Prompter
 from modelserver_serving.chat.reply import Usage
-from modelserver_serving.chat.request import Conversation, Options
+from modelserver_serving.chat.request import Conversation, Options, unsupported
 from modelserver_serving.chat.resume import ResumeState, remaining_commands
 from modelserver_serving.engine import messages as m
 from modelserver_serving.engine.child import StartEngine
@@ -128,6 +131,7 @@ class LocalModel(ServedModel):
             except ModelServerError as error:
                 return error.problem
             self._tokens = TokenBytes(vocabulary)
+            self._infill = find_infill(vocabulary)
         self._token_ids = list(range(len(vocabulary.pieces))) if vocabulary else []
         self.ready.set()
         return None
@@ -167,15 +171,20 @@ class LocalModel(ServedModel):
         # A template may shorten the assistant's turns, but keeps all others.
         contents = [message.content for message in conversation.messages if message.role != "assistant"]
         self._refuse_if_too_long(sum(map(len, contents)) // self.tokens.longest, counting)
-        render = partial(self._prompter.prompt, conversation)
-        parts, parser_config = await finish(self._rendering.submit(caller, render))
+        parts, plan = await self._in_thread(caller)(partial(self._prompter.prompt, conversation))
         [tokens] = await self._tokenize([parts], caller, add_special=False, counting=counting)
         bos = self.tokens.added_bos
         if bos is not None and tokens[:1] != [bos]:
             tokens.insert(0, bos)
-        if parser_config.grammar and not counting:
-            await self.call(m.CheckGrammar, parser_config.grammar, caller=caller)
-        return Prompt(tokens, parser_config)
+        if counting:
+            return Prompt(tokens)
+        return Prompt(tokens, await enforceable_config(plan, self._in_thread(caller), partial(self._check, caller)))
+
+    def _in_thread(self, caller: Caller) -> InThread:
+        return lambda work: finish(self._rendering.submit(caller, work))
+
+    async def _check(self, caller: Caller, grammar: m.Grammar) -> None:
+        await self.call(m.CheckGrammar, grammar, caller=caller)
 
     async def text_prompts(self, texts: Sequence[str], caller: Caller = ANONYMOUS) -> list[Prompt]:
         self.info("generate")
@@ -188,6 +197,18 @@ class LocalModel(ServedModel):
                 del tokens[0]
             prompts.append(Prompt(tokens))
         return prompts
+
+    async def with_suffix(self, prompts: Sequence[Prompt], suffix: str, caller: Caller) -> list[Prompt]:
+        if self._infill is None:
+            raise unsupported("`suffix`, for a model without fill-in-the-middle tokens,", "suffix")
+        [after] = await self._tokenize([[suffix]], caller, add_special=False)
+        if sum(len(prompt.tokens) + len(after) for prompt in prompts) > MAX_PROMPT_TOKENS:
+            raise too_many_prompt_tokens()
+        return [Prompt(self._infill.prompt(prompt.tokens, after)) for prompt in prompts]
+
+    async def check_constraint(self, config: OutputParserConfig, caller: Caller) -> None:
+        if config.grammar:
+            await self._check(caller, config.grammar)
 
     async def _tokenize(
         self, texts: list[list[str]], caller: Caller, add_special: bool, counting: bool = False
@@ -254,13 +275,15 @@ class LocalModel(ServedModel):
         choices: list[Choice] = []
         for prompt in prompts:
             new_decoder = partial(Decoder, self.tokens, prompt.parser_config, options.stop)
+            max_tokens = max_output_tokens(prompt, options, self.spec, context_length)
             for sample in range(options.n):
                 command = m.Generate(
                     id=self.engine.next_id(),
                     prompt=prompt.tokens,
-                    max_tokens=max_output_tokens(prompt, options, self.spec, context_length),
+                    max_tokens=max_tokens,
                     sampling=self.sampling(options, (seed + sample * _SEED_STRIDE) % 2**64),
                     grammar=prompt.parser_config.grammar,
+                    reasoning_limit=prompt.parser_config.reasoning_limit(max_tokens),
                     top_logprobs=options.top_logprobs,
                     score_prompt=options.score_prompt,
                     ignore_eos=options.ignore_eos,
@@ -294,6 +317,8 @@ def _loaded_engine_details(engine: Supervisor, info: m.ModelInfo) -> dict[str, A
         "queue": engine.open_generations - busy_slots,
         "kernels": info.kernels,
         "cache_used_tokens": engine.cached_tokens,
+        "parked_tokens": engine.parked_tokens,
+        "restored_tokens": engine.restored_tokens,
     }
     if info.layout.shards:
         details["shards"] = [

@@ -4,7 +4,7 @@ import codecs
 from collections.abc import Sequence
 
 from modelserver_serving.chat.markers import find_marker
-from modelserver_serving.chat.prompting import OutputParserConfig
+from modelserver_serving.chat.output import OutputParserConfig
 from modelserver_serving.chat.reply import Alternative, FinishReason, Piece, ScoredToken
 from modelserver_serving.engine.messages import Score
 from modelserver_serving.runners.vocabulary import Vocabulary
@@ -37,7 +37,6 @@ class Decoder:
         self.splitter = parser_config.new_splitter()
         self.ending: FinishReason | None = None
         self._tokens = tokens
-        self._single_tool_call = parser_config.single_tool_call
         self._requested_stops = stops
         self._stops = [stop for stop in (*stops, *parser_config.template_stops) if stop]
         self._markers = parser_config.markers
@@ -85,8 +84,8 @@ class Decoder:
             kept.append(piece)
             if piece.kind == "call":
                 self._has_tool_calls = True
-            if piece.kind == "arguments" and self._single_tool_call:
-                self.ending = FinishReason("tool_calls")
+        if self.splitter.is_done and self.ending is None:
+            self.ending = FinishReason("tool_calls")
         return kept
 
     def _cut_at_stop_string(self, text: str) -> list[Piece]:

@@ -49,9 +49,13 @@ def template_messages(
     instructions = [message.content for message in system_messages] or [default_system or ""]
     system_prompt = _join_paragraphs([*instructions, *_output_instructions(conversation, template)])
     if system_prompt:
-        turns.insert(0, Message("system" if template.supports_system_role else "user", system_prompt))
+        ends_with_result = bool(turns) and turns[-1].role == "tool"
+        keeps_system = template.supports_system_role and (not ends_with_result or template.keeps_system_after_results)
+        turns.insert(0, Message("system" if keeps_system else "user", system_prompt))
+    if all(message.role != "user" for message in turns) and template.needs_a_user_turn:
+        turns.insert(1 if system_prompt else 0, _FILLER_GREETING)
 
-    turns = list(_merge_same_roles(turns))
+    turns = list(merge_same_roles(turns))
     has_parallel_calls = any(len(message.calls) > 1 for message in turns)
     if has_parallel_calls and not template.supports_parallel_calls:
         turns = list(_serialize_parallel_calls(turns))
@@ -108,7 +112,7 @@ def _tool_use_as_text(message: Message) -> Message:
     return replace(message, content="\n".join(parts), calls=())
 
 
-def _merge_same_roles(messages: Iterable[Message]) -> Iterator[Message]:
+def merge_same_roles(messages: Iterable[Message]) -> Iterator[Message]:
     """Merge consecutive messages of one role, except tool results. Many templates insist that roles alternate."""
     for role, group in groupby(messages, lambda message: message.role):
         run = list(group)
@@ -123,13 +127,17 @@ def _merge_same_roles(messages: Iterable[Message]) -> Iterator[Message]:
 
 def _serialize_parallel_calls(messages: Sequence[Message]) -> Iterator[Message]:
     """Leave one tool call in each message. Every further one gets a message of its own, just before its result."""
+    answered = {message.call_id for message in messages if message.role == "tool"}
     postponed: dict[str, Message] = {}
     for message in messages:
         if message.role == "tool" and message.call_id in postponed:
             yield postponed.pop(message.call_id)
-        for call in message.calls[1:]:
-            postponed[call.id] = Message("assistant", calls=[call])
         yield replace(message, calls=message.calls[:1])
+        for call in message.calls[1:]:
+            if call.id in answered:
+                postponed[call.id] = Message("assistant", calls=[call])
+            else:
+                yield Message("assistant", calls=[call])
 
 
 def _with_filler_turns(messages: Iterable[Message], template: Template) -> Iterator[Message]:

@@ -1,19 +1,17 @@
-"""Turns a conversation into prompt text, and decides how the reply is to be parsed."""
+"""Turns a conversation into prompt text."""
 
 import logging
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 from modelserver_core.spec.resource import Spec
 from modelserver_serving.chat.escaping import Escaper
 from modelserver_serving.chat.formats.format import Format
-from modelserver_serving.chat.grammar import grammar_for
 from modelserver_serving.chat.history import template_messages, template_tools
-from modelserver_serving.chat.parsers.constrained import ConstrainedSplitter
-from modelserver_serving.chat.parsers.marked import MarkedSplitter, State
-from modelserver_serving.chat.parsers.splitter import Splitter, VerbatimSplitter
+from modelserver_serving.chat.layout import StateName
+from modelserver_serving.chat.output import ReplyPlan, reasoning_budget
 from modelserver_serving.chat.request import Conversation, Message, unsupported
+from modelserver_serving.chat.schemas.limits import check_tool_schemas
 from modelserver_serving.chat.template import Template
 from modelserver_serving.chat.tool_text import with_calls_as_text, with_tool_prompt
 from modelserver_serving.runners.vocabulary import Vocabulary
@@ -21,21 +19,6 @@ from modelserver_serving.runners.vocabulary import Vocabulary
 log = logging.getLogger(__name__)
 
 _TAG = re.compile(r"<.+>|\[.+\]")
-
-
-@dataclass(frozen=True)
-class OutputParserConfig:
-    """How to constrain and parse the reply to one prompt. The defaults suit a raw completion."""
-
-    new_splitter: Callable[[], Splitter] = VerbatimSplitter
-    """Creates the parser for one choice."""
-    grammar: str | None = None
-    template_stops: Sequence[str] = ()
-    """Stop strings that end the assistant's turn, beside those of the request."""
-    markers: Sequence[str] = ()
-    """Control tokens that are part of these reach the splitter. All others are hidden."""
-    single_tool_call: bool = False
-    """Whether the reply ends after its first tool call."""
 
 
 class Prompter:
@@ -52,33 +35,36 @@ class Prompter:
         self._defaults = spec.defaults
         self._escaper = Escaper(_tokens_to_escape(vocabulary, self._tool_template))
 
-    def prompt(self, conversation: Conversation) -> tuple[list[str], OutputParserConfig]:
-        """Return the prompt, in parts that must be tokenized separately, and how to parse the reply."""
+    def prompt(self, conversation: Conversation) -> tuple[list[str], ReplyPlan]:
+        """Return the prompt, in parts that must be tokenized separately, and what is known about the reply."""
         conversation.check()
-        tools = conversation.callable_tools
-        template = self._tool_template if tools else self._default_template
+        if conversation.is_constrained:
+            check_tool_schemas(conversation)
+        template = self._tool_template if conversation.callable_tools else self._default_template
+        reply_format = template.reply_format
         history, reply_start = _split_off_reply_start(conversation)
-        text = self._render(template, conversation, history)
-
-        grammar = grammar_for(conversation)
-        if grammar and reply_start:
+        if conversation.is_constrained and reply_start:
             raise unsupported("A prefill together with a JSON schema or a forced tool call")
+        text = self._render(template, conversation, history)
+        if conversation.is_constrained:
+            # The grammar chooses between an answer and a call, so the template must not.
+            text = text.removesuffix(reply_format.answer_header)
+        answer_tags = reply_format.answer_tags(text)
 
-        state: State = "reasoning" if _ends_in_reasoning(text, template.reply_format) else "start"
-        if grammar or reply_start:
-            text = _skip_to_answer(text, template.reply_format)
-            state = "text"
+        variables = self._defaults.chat_template_kwargs | conversation.template_variables
+        budget = reasoning_budget(conversation, variables.get("enable_thinking"))
+        if budget == 0 or reply_start:
+            text = _close_reasoning(text, reply_format)
+        if (reply_start or conversation.gbnf is not None) and not text.endswith(reply_format.answer_header):
+            text += reply_format.answer_header
+
+        state: StateName = "reasoning" if _ends_in_reasoning(text, reply_format) else "start"
         if reply_start:
             if text.endswith(":"):  # As in the plain template's "Assistant:".
                 text += " "
             text += self._escaper.escape(reply_start)
-
-        if grammar:
-            may_answer = conversation.tool_choice.mode != "required"
-            parser_config = OutputParserConfig(lambda: ConstrainedSplitter(tools, may_answer), grammar)
-        else:
-            parser_config = _marker_parser_config(conversation, template, text, state)
-        return self._escaper.parts(text), parser_config
+            state = "text"
+        return self._escaper.parts(text), ReplyPlan(conversation, template, state, answer_tags, budget)
 
     def _render(self, template: Template, conversation: Conversation, history: Sequence[Message]) -> str:
         """Render the template, with everything that a client wrote escaped."""
@@ -126,31 +112,8 @@ def _ends_in_reasoning(prompt: str, reply_format: Format) -> bool:
     return prompt.rstrip().endswith(reply_format.reasoning_opener)
 
 
-def _skip_to_answer(prompt: str, reply_format: Format) -> str:
-    """Extend a prompt so that the answer starts at once, by closing what the template has left open."""
+def _close_reasoning(prompt: str, reply_format: Format) -> str:
+    """Close the reasoning, if the template has opened it."""
     if _ends_in_reasoning(prompt, reply_format):
-        prompt += f"\n{reply_format.reasoning_closer}\n\n"
-    if reply_format.headers:
-        prompt += reply_format.headers.answer_header
+        return f"{prompt}\n{reply_format.reasoning_closer}\n\n"
     return prompt
-
-
-def _marker_parser_config(
-    conversation: Conversation, template: Template, prompt: str, state: State
-) -> OutputParserConfig:
-    """Return the config for an unconstrained reply in the model's own format, which begins in `state`."""
-    tools = conversation.callable_tools
-    reply_format = template.reply_format
-    has_reasoning = reply_format.reasoning_closer in template.source
-    answer_tags = reply_format.answer_tags(prompt)
-    markers = []
-    if has_reasoning:
-        markers += [reply_format.reasoning_opener, reply_format.reasoning_closer]
-    if tools or reply_format.headers:
-        markers += reply_format.tool_call_markers
-    return OutputParserConfig(
-        new_splitter=lambda: MarkedSplitter(reply_format, tools, has_reasoning, answer_tags, state),
-        template_stops=template.stops,
-        markers=markers,
-        single_tool_call=not conversation.tool_choice.parallel,
-    )

@@ -16,6 +16,16 @@ class Piece(NamedTuple):
     kind: PieceKind
     text: str
     """For a `call`, the tool's name. Its `arguments` follow as pieces of JSON text."""
+    call_id: str = ""
+    """For a `call`, the id that the client must send back. Empty if any will do."""
+
+
+class Call(NamedTuple):
+    """A tool call, with as much of its arguments as there is."""
+
+    name: str
+    arguments: str
+    id: str
 
 
 class Alternative(NamedTuple):
@@ -90,13 +100,11 @@ class Answer:
         """Return the text of all pieces of one kind."""
         return "".join(piece.text for piece in self.pieces if piece.kind == kind)
 
-    def calls(self) -> list[tuple[str, str]]:
-        """Return each tool call's name and its arguments as JSON text."""
-        calls: list[tuple[str, str]] = []
+    def calls(self) -> list[Call]:
+        calls: list[Call] = []
         for kind, pieces in groupby(self.pieces, lambda piece: piece.kind):
             if kind == "call":
-                calls += [(piece.text, "") for piece in pieces]
+                calls += [Call(piece.text, "", piece.call_id) for piece in pieces]
             elif kind == "arguments":
-                name, _ = calls[-1]
-                calls[-1] = (name, "".join(piece.text for piece in pieces))
+                calls[-1] = calls[-1]._replace(arguments="".join(piece.text for piece in pieces))
         return calls

@@ -7,10 +7,24 @@ from typing import Any, Literal
 from modelserver_core.protocol.caller import ANONYMOUS, Caller
 from modelserver_core.protocol.errors import RequestError
 
+CUSTOM_INPUT = "input"
+"""A custom tool takes free text. To the model it is a function with this one string argument."""
+REASONING_BUDGETS = {"none": 0, "minimal": 256, "low": 1024, "medium": 4096, "high": 16384}
+"""The most tokens of reasoning at each effort. Any other effort has no limit."""
+
 
 def unsupported(feature: str, param: str | None = None) -> RequestError:
     """Return the error for a request that uses a feature which this server lacks."""
     return RequestError(f"{feature} is not supported by this server.", "unsupported_feature", param=param)
+
+
+def reasoning_variables(effort: str | None) -> dict[str, Any]:
+    """Return the chat template's variables for a reasoning effort."""
+    if effort is None:
+        return {}
+    if effort == "none":
+        return {"enable_thinking": False}
+    return {"enable_thinking": True, "reasoning_effort": effort}
 
 
 @dataclass(frozen=True)
@@ -35,6 +49,14 @@ class Message:
 
 
 @dataclass(frozen=True)
+class InputGrammar:
+    """The grammar of a custom tool's input."""
+
+    syntax: Literal["lark", "regex"]
+    definition: str
+
+
+@dataclass(frozen=True)
 class Tool:
     """A function that the model may call. `parameters` is the JSON schema of its arguments."""
 
@@ -42,7 +64,9 @@ class Tool:
     description: str = ""
     parameters: dict[str, Any] = field(default_factory=dict)
     strict: bool = False
-    """Only passed on to an upstream."""
+    """Whether a schema that cannot be enforced in full is an error."""
+    input_grammar: InputGrammar | None = None
+    """For a custom tool: the grammar of its one argument, which is named by `CUSTOM_INPUT`."""
 
 
 @dataclass(frozen=True)
@@ -63,13 +87,19 @@ class Conversation:
     tools: Sequence[Tool] = ()
     tool_choice: ToolChoice = ToolChoice()
     json_schema: dict[str, Any] | None = None
+    gbnf: str | None = None
+    """A grammar for the whole reply, in llama.cpp's notation."""
     template_variables: dict[str, Any] = field(default_factory=dict)
     continues_last_message: bool = False
     """Whether the reply continues a final assistant message."""
     strict: bool = False
-    """Only passed on to an upstream: our own engine always enforces `json_schema`."""
+    """Whether it is an error if `json_schema` cannot be enforced in full."""
     effort: str | None = None
-    """The reasoning effort. Only passed on to an upstream."""
+    """The reasoning effort."""
+    reasoning_budget: int | None = None
+    """The most tokens of reasoning. It overrides the effort's."""
+    max_tokens: int | None = None
+    """The request's limit, which decides whether there is room to reason before a constrained answer."""
     caller: Caller = ANONYMOUS
 
     def check(self) -> None:
@@ -86,6 +116,18 @@ class Conversation:
             )
         if self.tool_choice.mode == "required" and not self.callable_tools:
             raise RequestError("tool_choice demands a call, but there are no tools.", param="tool_choice")
+        if self.gbnf is not None and (self.callable_tools or self.json_schema is not None):
+            raise RequestError("`grammar` cannot be combined with tools or a JSON schema.", param="grammar")
+
+    @property
+    def answer_schema(self) -> dict[str, Any] | None:
+        """The schema of the answer, unless a tool call must take the answer's place."""
+        return None if self.tool_choice.mode == "required" else self.json_schema
+
+    @property
+    def is_constrained(self) -> bool:
+        """Whether free text is ruled out, so that the reply must be tool calls or follow a schema or a grammar."""
+        return self.tool_choice.mode == "required" or self.json_schema is not None or self.gbnf is not None
 
     @property
     def callable_tools(self) -> list[Tool]:

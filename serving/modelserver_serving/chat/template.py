@@ -2,14 +2,20 @@
 
 from copy import deepcopy
 from dataclasses import replace
+from datetime import date
 from functools import cached_property
 from typing import Any
 
 from modelserver_core.protocol.errors import RequestError
 from modelserver_serving.chat.formats import FORMATS, GENERIC, REASONING_FORMATS
 from modelserver_serving.chat.formats.format import Format
+from modelserver_serving.chat.formats.syntax import write_json
 from modelserver_serving.chat.jinja import compile_template, render_template
-from modelserver_serving.chat.request import ToolCall
+from modelserver_serving.chat.layout import free_layout
+from modelserver_serving.chat.parsers.marked import MarkedSplitter
+from modelserver_serving.chat.reply import Answer
+from modelserver_serving.chat.request import Tool, ToolCall
+from modelserver_serving.chat.schemas.tools import enforce
 
 Json = dict[str, Any]
 
@@ -30,6 +36,7 @@ _PROBE_CALL = ToolCall("probe", {"city": "Oslo"}, "a1b2c3d4e")
 _PROBE_SCHEMA = {"type": "object", "properties": {"city": {"type": "string", "description": "d"}}}
 _PROBE_FUNCTION = {"name": "probe", "description": "probe-description", "parameters": _PROBE_SCHEMA}
 _PROBE_TOOLS = [{"type": "function", "function": _PROBE_FUNCTION}]
+_PROBE_SYSTEM = {"role": "system", "content": "probe-system"}
 _PROBE_QUESTION = {"role": "user", "content": "probe-question"}
 _PROBE_ANSWER = {"role": "assistant", "content": "probe-answer"}
 _PROBE_RESULT = {"role": "tool", "content": "probe-result", "name": _PROBE_CALL.name, "tool_call_id": _PROBE_CALL.id}
@@ -54,17 +61,28 @@ class Template:
         self.stops = _BUILT_IN_STOPS.get(name_or_source, ())
         self._special_tokens = special_tokens
         self._compiled = compile_template(self.source)
+        self._needs_variables = False
+        """Whether it fails unless it has a list of tools, as Command R+'s does, or FireFunction's own variables."""
+        self._needs_reasoning_field = False
+        """Whether it fails unless each of the assistant's messages has reasoning, if only an empty one."""
+        self._needs_variables = not self._probe([_PROBE_QUESTION])
+        self._needs_reasoning_field = not self._probe([_PROBE_QUESTION, _PROBE_ANSWER, _PROBE_QUESTION])
 
     def render(
         self, messages: list[Json], tools: list[Json] | None, variables: Json, add_generation_prompt: bool = True
     ) -> str:
         """Return the prompt text. The client's `variables` cannot override the standard ones."""
+        if self._needs_variables:
+            variables = {"functions": "", "datetime": date.today().isoformat()} | variables
+            tools = tools or []
+        if self._needs_reasoning_field:
+            messages = [{"reasoning_content": ""} | message for message in messages]
         standard = {"messages": messages, "tools": tools, "add_generation_prompt": add_generation_prompt}
         return render_template(self._compiled, variables | standard | self._special_tokens)
 
     @cached_property
     def supports_system_role(self) -> bool:
-        messages = [{"role": "system", "content": "probe-system"}, _PROBE_QUESTION]
+        messages = [_PROBE_SYSTEM, _PROBE_QUESTION]
         # A template that is made for tools may fail without any.
         rendered = self._probe(messages) or self._probe(messages, _PROBE_TOOLS)
         return "probe-system" in rendered
@@ -78,13 +96,33 @@ class Template:
 
     @cached_property
     def needs_user_first(self) -> bool:
-        """Whether the template rejects a conversation that starts with the assistant."""
-        return self._needs_between([], _PROBE_QUESTION, [_PROBE_ANSWER, _PROBE_QUESTION])
+        """Whether the template rejects a conversation that starts with the assistant, or loses some of it."""
+        return self._needs_between([], _PROBE_QUESTION, [*_PROBE_TOOL_ROUND, _PROBE_ANSWER, _PROBE_QUESTION]) or (
+            self._needs_between([], _PROBE_QUESTION, [_PROBE_ANSWER, _PROBE_QUESTION])
+        )
+
+    @cached_property
+    def needs_a_user_turn(self) -> bool:
+        """Whether the template, given a system prompt alone, fails, loses it, or opens no turn for the model."""
+        alone = self._probe([_PROBE_SYSTEM], _PROBE_TOOLS, add_generation_prompt=True)
+        return "probe-system" not in alone or alone == self._probe([_PROBE_SYSTEM], _PROBE_TOOLS)
+
+    @cached_property
+    def keeps_system_after_results(self) -> bool:
+        """Mistral Nemo's template puts the system prompt into the last message, and only if that is the user's."""
+        rendered = self._probe([_PROBE_SYSTEM, _PROBE_QUESTION, *_PROBE_TOOL_ROUND], _PROBE_TOOLS)
+        return not rendered or "probe-system" in rendered
 
     @cached_property
     def needs_answer_after_tools(self) -> bool:
         """Whether the template rejects a user message that directly follows tool results."""
         return self._needs_between([_PROBE_QUESTION, *_PROBE_TOOL_ROUND], _PROBE_ANSWER, [_PROBE_QUESTION])
+
+    @cached_property
+    def has_reasoning(self) -> bool:
+        reply_format = self.reply_format
+        # The templates of formats with headers put their markers together from parts.
+        return bool(reply_format.answer_header) or reply_format.reasoning_closer in self.source
 
     @cached_property
     def lists_tools(self) -> bool:
@@ -125,32 +163,33 @@ class Template:
 
     def _needs_between(self, before: list[Json], message: Json, after: list[Json]) -> bool:
         """Return whether the template accepts the messages `before` and `after` only with `message` between them."""
-        if self._probe([*before, *after], _PROBE_TOOLS):
-            return False
-        return bool(self._probe([*before, message, *after], _PROBE_TOOLS))
+        without = self._probe([*before, *after], _PROBE_TOOLS)
+        with_message = self._probe([*before, message, *after], _PROBE_TOOLS)
+        if not without:
+            return bool(with_message)
+        city = _PROBE_CALL.arguments["city"]
+        return without.count(city) < with_message.count(city)
 
     def _probe_tool_calls(self, *calls: ToolCall) -> str:
         answer = {"role": "assistant", "content": "", "tool_calls": [template_tool_call(call) for call in calls]}
         return self._probe([_PROBE_QUESTION, answer], _PROBE_TOOLS)
 
-    def _probe(self, messages: list[Json], tools: list[Json] | None = None) -> str:
+    def _probe(self, messages: list[Json], tools: list[Json] | None = None, add_generation_prompt: bool = False) -> str:
         """Render messages, and return an empty string if the template rejects them."""
         try:
-            return self.render(deepcopy(messages), deepcopy(tools), {}, add_generation_prompt=False)
+            return self.render(deepcopy(messages), deepcopy(tools), {}, add_generation_prompt)
         except RequestError:
             return ""
 
 
 def _parses_probe_call(candidate: Format, rendered: str) -> bool:
     """Return whether a format finds exactly the probe's tool call in the rendered text."""
-    if candidate.bare_opener:
-        body = candidate.bare_opener + rendered.partition(candidate.bare_opener)[2]
-    else:
-        body = rendered.partition(candidate.opener)[2]
-    if candidate.closer:
-        body = body.partition(candidate.closer)[0]
-    try:
-        calls, _ = candidate.parse(body, ())
-    except ValueError:
-        return False
-    return [(call.name, call.arguments) for call in calls] == [(_PROBE_CALL.name, _PROBE_CALL.arguments)]
+    layout = free_layout(candidate, has_tools=True, has_reasoning=False, answer_tags=())
+    tool = enforce(Tool(_PROBE_CALL.name, parameters=_PROBE_SCHEMA))
+    splitter = MarkedSplitter(layout, "start", candidate.calls, [tool], max_calls=None)
+    if candidate.bare_json:
+        rendered = "{" + rendered.partition("{")[2]
+    answer = Answer(splitter.push(rendered) + splitter.finish())
+    return [(call.name, call.arguments) for call in answer.calls()] == [
+        (_PROBE_CALL.name, write_json(_PROBE_CALL.arguments))
+    ]

@@ -76,6 +76,8 @@ class Launcher:
     """The weights to load."""
     source: Path | None = None
     """The repository that the weights were converted from, which may hold pooling settings."""
+    scratch_folder: Path | None = None
+    """Replaces the system's folder for temporary files, in which conversations are parked."""
     module: str = "modelserver_serving.engine.process"
 
     def start(self, workers: Sequence[ShardWorker] = (), vocabulary_json: str = "null") -> EngineProcess:
@@ -89,6 +91,9 @@ class Launcher:
         supervisor_end, engine_end = socket.socketpair()
         descriptor = engine_end.fileno()
         arguments = [str(descriptor), self.backend, str(self.path), str(self.source or ""), json.dumps(workers)]
+        environment = {**_DEFAULT_ENVIRONMENT, **os.environ, **_FORCED_ENVIRONMENT}
+        if self.scratch_folder:
+            environment["TMPDIR"] = str(self.scratch_folder)
         with engine_end:
             process = subprocess.Popen(
                 [
@@ -103,7 +108,7 @@ class Launcher:
                 stdin=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 pass_fds=[descriptor],
-                env={**_DEFAULT_ENVIRONMENT, **os.environ, **_FORCED_ENVIRONMENT},
+                env=environment,
                 # Ctrl-C must reach only the API process, which lets streams finish first.
                 start_new_session=True,
             )

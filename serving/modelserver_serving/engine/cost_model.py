@@ -42,6 +42,10 @@ class CostModel:
             slowdown = _moving_average(self._measured_slowdown(decodes, draft_tokens), sample, 0.3)
             self._slowdowns[decodes, draft_tokens] = (max(1.0, slowdown), self._step_count)
 
+    def prefill_seconds(self, tokens: int) -> float:
+        """Return how long that many tokens take to prefill, or 0 before that has been measured."""
+        return tokens * (self._prefill_token_seconds or 0)
+
     def prefill_budget(self, decodes: int, limit: int) -> int:
         """Return how many prompt tokens, up to `limit`, a step may prefill without stalling its decodes."""
         if not decodes:

@@ -41,8 +41,9 @@ class EncoderService:
         passages = self._tokenize_all([(text, None) for text in command.inputs], before_step)
         vectors = self._run_batches(passages, command.caller, before_step)
         dimensions = vectors.shape[1]
-        if command.dimensions not in (None, dimensions):
+        if command.dimensions and command.dimensions > dimensions:
             raise InvalidInputError(f"This model gives {dimensions} dimensions and cannot give {command.dimensions}.")
+        vectors = vectors[:, : command.dimensions]
         if self._model.normalizes:
             vectors = vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
         return [vector.astype("<f4").tobytes() for vector in vectors], _count_tokens(passages)

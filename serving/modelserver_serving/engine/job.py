@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from modelserver_kernels import NO_TOKEN, Draw, Kernels
-from modelserver_serving.engine.grammar import GrammarCompiler, GrammarConstraint
+from modelserver_serving.engine.grammar import GrammarCompiler
+from modelserver_serving.engine.guide import Guide
 from modelserver_serving.engine.messages import Event, Finished, Generate, PromptScored, RequestFailed, Score, Token
 from modelserver_serving.engine.native_sampling import NativeSampler
 from modelserver_serving.engine.prefix_cache import CachedSequence
@@ -71,7 +72,7 @@ class Job:
     def _sampler(self) -> NativeSampler | NumpySampler:
         request = self.request
         banned = list(self._vocabulary.suppressed)
-        if request.ignore_eos and not request.grammar:
+        if request.ignore_eos and (request.grammar is None or request.grammar.has_free_text):
             # Banned rather than skipped, since a model that goes on after its end token writes noise.
             banned += self._vocabulary.end
         sampler: NativeSampler | NumpySampler
@@ -84,14 +85,15 @@ class Job:
         return sampler
 
     @cached_property
-    def _constraint(self) -> GrammarConstraint | None:
-        if not self.request.grammar:
+    def _guide(self) -> Guide | None:
+        if not self.request.grammar and not self.request.reasoning_limit:
             return None
         assert self._grammars is not None
-        constraint = self._grammars.constraint(self.request.grammar, self.caller.cache_scope)
-        for token in self.request.output:
-            constraint.accept(token)
-        return constraint
+        return Guide(self.request, self._grammars)
+
+    @property
+    def _forced_token(self) -> int | None:
+        return self._guide.forced_token if self._guide else None
 
     @property
     def computed_length(self) -> int:
@@ -117,11 +119,13 @@ class Job:
         """
         if not isinstance(self._sampler, NativeSampler) or self._prompt_logprobs is not None or not len(logits):
             return []
-        if self._constraint is None:
+        if self._forced_token is not None:
+            return []
+        if self._guide is None or self.request.grammar is None:
             return self._sampler.prepare_draws(logits, draft_tokens)
         try:
             # The grammar's mask after a draft token is worth computing only once that token has been accepted.
-            return self._sampler.prepare_draws(logits[:1], [], self._constraint.allowed_tokens())
+            return self._sampler.prepare_draws(logits[:1], [], self._guide.allowed_tokens())
         except NoTokenPossibleError:
             return []
 
@@ -149,39 +153,47 @@ class Job:
                 yield PromptScored(request.id, self._prompt_logprobs)
                 self._prompt_logprobs = None
             yield from self._generate_token(row)
+            # A forced token's logprob needs a step of its own. Without logprobs, the next step computes them all.
+            if self._forced_token is not None and request.top_logprobs is None:
+                while not self.done and (token := self._forced_token) is not None:
+                    yield from self._append(token, None)
+                return
             if self.done or self.tokens[-1] != next(unverified, None):
                 return
 
     def _generate_token(self, row: Floats) -> Iterator[Event]:
-        """Append the token sampled from one row of logits, and finish the job if that was its last."""
+        """Append the token for one row of logits."""
         request = self.request
-        is_end_token = False
-        if self.remaining_tokens > 0:
-            try:
-                token = self._sample(row)
-            except NoTokenPossibleError as error:
-                self.done = True
-                yield RequestFailed(request.id, f"Generation cannot go on: {error}.", "generation_failed")
-                return
-            is_end_token = token in self._vocabulary.end
-            self._accept(token)
-            self.tokens.append(token)
-            self.drafter.advance()
-            logprobs = None if request.top_logprobs is None else compute_logprobs(row, token, request.top_logprobs)
-            yield Token(request.id, token, logprobs)
+        if self.remaining_tokens <= 0:
+            self.done = True
+            yield Finished(request.id, "length")
+            return
+        try:
+            token = self._choose(row)
+        except NoTokenPossibleError as error:
+            self.done = True
+            yield RequestFailed(request.id, f"Generation cannot go on: {error}.", "generation_failed")
+            return
+        logprobs = None if request.top_logprobs is None else compute_logprobs(row, token, request.top_logprobs)
+        yield from self._append(token, logprobs)
+
+    def _choose(self, row: Floats) -> int:
+        presampled = self._presampled.pop(0) if self._presampled else NO_TOKEN
+        if self._forced_token is not None:
+            return self._forced_token
+        if presampled != NO_TOKEN:
+            return presampled
+        return self._sampler.sample(row, self._guide.allowed_tokens() if self._guide else None)
+
+    def _append(self, token: int, logprobs: Score | None) -> Iterator[Event]:
+        """Make `token` part of the output, and finish the job if it is the last."""
+        self._sampler.accept(token)
+        if self._guide:
+            self._guide.accept(token)
+        self.tokens.append(token)
+        self.drafter.advance()
+        yield Token(self.request.id, token, logprobs)
+        is_end_token = token in self._vocabulary.end
         if is_end_token or self.remaining_tokens <= 0:
             self.done = True
-            yield Finished(request.id, "stop" if is_end_token else "length")
-
-    def _sample(self, row: Floats) -> int:
-        token = self._presampled.pop(0) if self._presampled else NO_TOKEN
-        if token != NO_TOKEN:
-            return token
-        allowed = self._constraint.allowed_tokens() if self._constraint else None
-        return self._sampler.sample(row, allowed)
-
-    def _accept(self, token: int) -> None:
-        """Tell the sampler and the grammar that `token` is now part of the output."""
-        self._sampler.accept(token)
-        if self._constraint:
-            self._constraint.accept(token)
+            yield Finished(self.request.id, "stop" if is_end_token else "length")

@@ -1,9 +1,11 @@
 """The engine's main loop: takes commands from the supervisor, and steps the scheduler while it has work."""
 
+import os
 import queue
 from typing import NoReturn
 
 from modelserver_core.protocol.caller import Caller
+from modelserver_core.sizing import parking
 from modelserver_core.spec.resource import Spec
 from modelserver_core.spec.status import ModelServerError
 from modelserver_kernels import Kernels
@@ -12,10 +14,12 @@ from modelserver_serving.engine.embed_rerank import run_batch
 from modelserver_serving.engine.grammar import GrammarCompiler
 from modelserver_serving.engine.job import Job
 from modelserver_serving.engine.packing import unpack_choices
+from modelserver_serving.engine.parking import Parking
 from modelserver_serving.engine.progress import ProgressTracker
 from modelserver_serving.engine.scheduler import Scheduler
+from modelserver_serving.engine.state_buffers import disk_buffer, memory_buffer
 from modelserver_serving.engine.unary import UnaryExecutor
-from modelserver_serving.runners.interface import EncoderModel, Generator, Model
+from modelserver_serving.runners.interface import EncoderModel, Generator, Model, Runner, StateSaver
 from modelserver_serving.runners.kernels import kernels_in_use
 from modelserver_serving.runners.vocabulary import Vocabulary
 
@@ -38,9 +42,11 @@ class EngineLoop:
         self._is_testing = False
         self._grammars = GrammarCompiler(model.tokenizer)
         self._unary = UnaryExecutor(model, spec, self._grammars, self._progress, send)
+        self._parking: Parking | None = None
         if isinstance(model, Generator):
+            self._parking = _create_parking(model.runner, spec)
             self._vocabulary = vocabulary or model.tokenizer.table()
-            self._scheduler = Scheduler(model.runner, spec.engine.speculation, kernels=kernels)
+            self._scheduler = Scheduler(model.runner, spec.engine.speculation, kernels=kernels, parking=self._parking)
 
     def warm_up(self, backend: str, threads: int) -> m.ModelInfo:
         """Run a tiny request to prove that the model computes, and return its description."""
@@ -54,7 +60,8 @@ class EngineLoop:
         cached_tokens = 0
         if isinstance(self._model, Generator):
             cached_tokens = self._model.runner.shape.cache_tokens - self._scheduler.cache.free_cells
-        return m.Heartbeat(self._progress.oldest_step(), cached_tokens)
+        parked = (self._parking.parked_tokens, self._parking.restored_tokens) if self._parking else (0, 0)
+        return m.Heartbeat(self._progress.oldest_step(), cached_tokens, *parked)
 
     def receive(self, commands: list[m.Command]) -> None:
         """Hand commands to the threads that run them. Never blocks, since the socket's reader thread calls this."""
@@ -149,6 +156,13 @@ class EngineLoop:
             vocabulary=None,
             kernels=kernels_in_use(self._kernels, _fallback_library(backend, model), with_sampling=False),
         )
+
+
+def _create_parking(runner: Runner, spec: Spec) -> Parking | None:
+    max_bytes = int(os.environ.get(parking.BUDGET_VARIABLE) or parking.budget(spec, cache_bytes=None))
+    if not max_bytes or not isinstance(runner, StateSaver):
+        return None
+    return Parking(runner, max_bytes, memory_buffer if spec.engine.parking.medium == "memory" else disk_buffer)
 
 
 def _fallback_library(backend: str, model: Model) -> str:

@@ -43,6 +43,31 @@ class Sampling(msgspec.Struct, frozen=True):
     logit_bias: dict[int, float] = {}
 
 
+class Grammar(msgspec.Struct, frozen=True):
+    """What an output must follow."""
+
+    text: str
+    """In llguidance's dialect of Lark, or else in llama.cpp's GBNF."""
+    markers: tuple[str, ...] = ()
+    """Control tokens that are part of these count as their text. The grammar cannot name any others."""
+    has_free_text: bool = False
+    """Whether it allows any text outside tool calls."""
+    is_gbnf: bool = False
+
+
+class ReasoningLimit(msgspec.Struct, frozen=True):
+    """How long an output may reason before the engine writes `closer` for it."""
+
+    tokens: int | None
+    opener: str
+    """Empty if the prompt has opened the reasoning."""
+    closer: str
+    call_opener: str = ""
+    """Ends the reasoning too."""
+    markers: tuple[str, ...] = ()
+    """As in `Grammar`."""
+
+
 class Generate(_Message, frozen=True):
     """Generate one choice. The events are `Started`, `PromptScored` if asked for, each `Token`, and `Finished`.
 
@@ -55,8 +80,8 @@ class Generate(_Message, frozen=True):
     sampling: Sampling = Sampling()
     output: list[int] = []
     """Tokens that an earlier engine generated. This engine resumes after them."""
-    grammar: str | None = None
-    """A grammar that the output must follow, in llguidance's Lark dialect."""
+    grammar: Grammar | None = None
+    reasoning_limit: ReasoningLimit | None = None
     top_logprobs: int | None = None
     """None for no logprobs, else how many alternatives come with each token's."""
     score_prompt: bool = False
@@ -88,7 +113,7 @@ class GenerateChoices(_Message, frozen=True):
 
     common: Generate
     prompts: list[bytes]
-    grammars: list[str | None]
+    grammars: list[Grammar | None]
     """One for each prompt."""
     choices: list[PackedChoice]
 
@@ -125,7 +150,7 @@ class CheckGrammar(_Message, frozen=True):
     """Fail unless the grammar compiles."""
 
     id: int
-    grammar: str
+    grammar: Grammar
     tokens: list[int] = []
     """The start of an answer, which the grammar must allow."""
     caller: Caller = ANONYMOUS
@@ -188,6 +213,9 @@ class Heartbeat(_Message, frozen=True):
     """The number of the oldest unfinished step, or None if the engine is idle."""
     cached_tokens: int = 0
     """How much of the KV cache is in use."""
+    parked_tokens: int = 0
+    restored_tokens: int = 0
+    """Since this engine started."""
 
 
 class Score(msgspec.Struct, array_like=True, frozen=True):

@@ -54,7 +54,7 @@ def _request_id(command: m.Generate | m.UnaryCommand) -> int:
 
 def _pack_choices(commands: Sequence[m.Generate]) -> m.GenerateChoices:
     prompts: list[bytes] = []
-    grammars: list[str | None] = []
+    grammars: list[m.Grammar | None] = []
     choices = []
     previous = None
     for command in commands:

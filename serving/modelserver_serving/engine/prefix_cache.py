@@ -54,8 +54,10 @@ def common_prefix_length(first: list[int], second: list[int], limit: int) -> int
 class PrefixCache:
     """Allocates the KV cache's cells and sequence ids. It holds no tensors: the runner does."""
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: Runner, before_eviction: Callable[[CachedSequence], None] = lambda _: None) -> None:
+        """`before_eviction` gets each sequence that makes way for another, once no look-up finds it any more."""
         self._runner = runner
+        self._before_eviction = before_eviction
         self._shape = runner.shape
         self._free_ids = list(reversed(range(self._shape.sequences)))
         self._free_cells = list(reversed(range(self._shape.cache_tokens)))
@@ -119,6 +121,19 @@ class PrefixCache:
             sequence.cells.append(cell)
         return True
 
+    def has_room_for(self, length: int) -> bool:
+        """Return whether a new sequence of that length fits beside the active ones."""
+        return self._count_pinned_cells(None) + length <= self._shape.cache_tokens
+
+    def adopt(self, tokens: list[int], scope: str, fill: Callable[[CachedSequence], bool]) -> bool:
+        """Add an idle sequence whose cells `fill` writes, and return whether that worked."""
+        sequence = self.acquire(PrefixMatch(), scope)
+        is_filled = self.reserve(sequence, len(tokens)) and fill(sequence)
+        if is_filled:
+            sequence.tokens = list(tokens)
+        self.release(sequence)
+        return is_filled
+
     def truncate(self, sequence: CachedSequence, length: int) -> None:
         """Cut the sequence back to `length` tokens, and free the later cells that no other sequence shares."""
         if length < len(sequence.tokens):
@@ -169,7 +184,9 @@ class PrefixCache:
         target.tokens = source.tokens[:length]
 
     def _evict_lru(self) -> None:
-        self._free(self._idle.pop(0))
+        sequence = self._idle.pop(0)
+        self._before_eviction(sequence)
+        self._free(sequence)
 
     def _free(self, sequence: CachedSequence) -> None:
         self.truncate(sequence, 0)

@@ -18,6 +18,7 @@ from typing import BinaryIO, NoReturn
 
 import msgspec
 
+from modelserver_core.sizing import parking
 from modelserver_core.sizing.kv_cache import ShardWorker
 from modelserver_core.spec.resource import Spec
 from modelserver_core.spec.status import ModelServerError
@@ -96,7 +97,8 @@ def main(descriptor: str, backend: str, path: str, source: str, workers_json: st
 
     try:
         workers = tuple(ShardWorker(*fields) for fields in json.loads(workers_json))
-        budget = replace(measure(spec), workers=workers)
+        budget = measure(spec)
+        budget = replace(budget, workers=workers, memory=max(0, budget.memory - parking.memory_bytes(spec)))
         # llama_cpp's high-level API is never used, and takes ten times as long to import as its bindings.
         sys.modules.setdefault("llama_cpp.llama", ModuleType("llama_cpp.llama"))
         load = importlib.import_module(_BACKENDS[backend]).load

@@ -17,6 +17,7 @@ from modelserver_serving.engine.fair_queue import FairQueue
 from modelserver_serving.engine.fairness import PrefillTurns, victim_for_cache, victim_for_slot, victim_of_full_cache
 from modelserver_serving.engine.job import Job, PendingPrefix
 from modelserver_serving.engine.messages import REPLICA_UNAVAILABLE, Event, RequestFailed, Started
+from modelserver_serving.engine.parking import Parking
 from modelserver_serving.engine.prefix_cache import CachedSequence, PrefixCache, PrefixMatch, common_prefix_length
 from modelserver_serving.runners.interface import Chunk, Floats, Runner
 
@@ -46,8 +47,10 @@ class Scheduler:
         speculate: bool,
         clock: Callable[[], float] = time.perf_counter,
         kernels: Kernels | None = None,
+        parking: Parking | None = None,
     ) -> None:
-        self.cache = PrefixCache(runner)
+        self.cache = PrefixCache(runner, self._park)
+        self._parking = parking
         self._runner = runner
         self._shape = runner.shape
         # Rejected draft tokens must be cut off again, which a recurrent state does not allow.
@@ -123,7 +126,7 @@ class Scheduler:
     def _admit_waiting_jobs(self) -> list[Event]:
         """Start waiting jobs in their turns, for as long as they can get a slot and room in the KV cache."""
         events: list[Event] = []
-        # A job that waits for another job's prefix keeps its place in the queue, and a slot.
+        # A job that waits for another job's prefix, or for a parked one, keeps its place in the queue, and a slot.
         deferred: list[Job] = []
         while self._waiting:
             slots_held = Counter(job.caller.id for job in (*self._running, *deferred))
@@ -138,7 +141,7 @@ class Scheduler:
             self._waiting.pop(slots_held)
             if victim:
                 self._preempt(victim)
-            if self._must_wait_for_prefix(job):
+            if self._must_wait_for_prefix(job) or not self._restore_parked_prefix(job):
                 deferred.append(job)
             elif not self._start_with_preemption(job):
                 self._requeue(job)
@@ -169,6 +172,17 @@ class Scheduler:
             if length > producer.computed_length and length >= self._match(job).length + _MIN_SHARED_PREFIX:
                 return PendingPrefix(producer, length)
         return None
+
+    def _park(self, sequence: CachedSequence) -> None:
+        if self._parking:
+            self._parking.park(sequence, self.cache, self._cost_model)
+
+    def _restore_parked_prefix(self, job: Job) -> bool:
+        """Bring back what is parked of the job's tokens. Return False if the job must wait for that."""
+        if self._parking is None:
+            return True
+        scope = job.caller.cache_scope
+        return self._parking.restore(job.tokens, job.first_logits_position, scope, self.cache, self._cost_model)
 
     def _match(self, job: Job) -> PrefixMatch:
         return self.cache.match(job.tokens, job.first_logits_position, job.caller.cache_scope)
@@ -270,7 +284,8 @@ class Scheduler:
         sequence.tokens += entry.chunk.tokens
         events = list(job.consume_logits(logits, entry.draft_tokens, presampled))
         if entry.draft_tokens:
-            self.cache.truncate(sequence, len(job.tokens) - 1)  # Drops the rejected draft tokens.
+            accepted_length = common_prefix_length(sequence.tokens, job.tokens, len(job.tokens) - 1)
+            self.cache.truncate(sequence, accepted_length)
         if job.done:
             self._remove(job)
         return events
@@ -289,6 +304,8 @@ class Scheduler:
             if job.sequence and is_suspect(job.sequence):
                 self._preempt(job)
         self.cache.clear(is_suspect)
+        if self._parking:
+            self._parking.clear(lambda scope, tokens: (scope, tokens[0]) in beginnings)
         if self._runner.reads_other_cells:
             self._runner.erase()
         self._without_room.clear()

@@ -51,6 +51,8 @@ class Supervisor:
         self.ran_out_of_memory = asyncio.Event()
         self.restarts = 0
         self.cached_tokens = 0
+        self.parked_tokens = 0
+        self.restored_tokens = 0
         """How much of the KV cache was in use at the last heartbeat."""
         self.last_problem: Problem | None = None
         """Why the last engine process ended."""
@@ -235,6 +237,8 @@ class Supervisor:
             elif isinstance(report, m.Heartbeat):
                 self._watchdog.record_heartbeat(report.step)
                 self.cached_tokens = report.cached_tokens
+                self.parked_tokens = report.parked_tokens
+                self.restored_tokens = report.restored_tokens
             elif isinstance(report, m.EngineFailed):
                 self._known_problem = Problem.of(report.reason, report.message)
             elif isinstance(report, m.ModelInfo):

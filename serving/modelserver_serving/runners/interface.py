@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,10 +12,8 @@ from modelserver_serving.runners.recommended_sampling import RecommendedSampling
 from modelserver_serving.runners.shard_layout import ShardLayout
 from modelserver_serving.runners.vocabulary import Vocabulary
 
-if TYPE_CHECKING:
-    from llguidance import LLTokenizer
-
 Floats = NDArray[np.float32]
+Bytes = NDArray[np.uint8]
 
 
 class InvalidInputError(Exception):
@@ -65,6 +63,23 @@ class Runner(Protocol):
         """Overwrite the KV cache, which holds no sequence. It is needed only with `reads_other_cells`."""
 
 
+@runtime_checkable
+class StateSaver(Protocol):
+    """A runner that can copy a sequence out of its KV cache, and back in. `cells` are the sequence's."""
+
+    can_truncate_restored: bool
+    """Whether a restored sequence can be reused from any length, and not only whole."""
+
+    def state_size(self, sequence: int, cells: list[int]) -> int:
+        """Return the bytes that `save` writes."""
+
+    def save(self, sequence: int, cells: list[int], state: Bytes) -> bool:
+        """Fill `state`, and return whether that worked."""
+
+    def restore(self, sequence: int, cells: list[int], state: Bytes) -> bool:
+        """Fill an empty sequence. If that fails, it stays empty."""
+
+
 class Tokenizer(Protocol):
     """A model's tokenizer. Any thread may use it."""
 
@@ -78,9 +93,6 @@ class Tokenizer(Protocol):
 
     def table(self) -> Vocabulary:
         """Return the vocabulary, for the API process."""
-
-    def for_grammars(self) -> "LLTokenizer":
-        """Return the vocabulary in the form that llguidance needs."""
 
 
 class Passage(NamedTuple):

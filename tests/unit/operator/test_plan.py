@@ -89,5 +89,5 @@ def test_remote_models_pod_is_small_and_needs_no_job():
     pod = observed.deployment["spec"]["template"]["spec"]
     assert observed.jobs == ()
     assert "initContainers" not in pod
-    assert pod["containers"][0]["resources"]["limits"] == {"memory": "384Mi"}
+    assert pod["containers"][0]["resources"]["limits"] == {"memory": "416Mi"}
     assert [volume["secret"]["secretName"] for volume in pod["volumes"] if "secret" in volume] == ["theirs"]

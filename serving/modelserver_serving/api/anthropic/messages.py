@@ -3,7 +3,6 @@
 from collections.abc import AsyncIterator
 from typing import Literal
 
-import pydantic_core
 from typing_extensions import TypedDict
 
 from modelserver_core.protocol.frames import anthropic_error_frame
@@ -113,9 +112,8 @@ def _content_block(block: Block) -> Json:
             # A stream opens the block empty, and sends the signature last.
             return {"type": "thinking", "thinking": block.text, "signature": _SIGNATURE if block.parts else ""}
         case "call":
-            # A forced call that max_tokens cut short keeps the arguments that are whole.
-            arguments = pydantic_core.from_json(block.text or "{}", allow_partial=True)
-            return {"type": "tool_use", "id": f"toolu_{block.id}", "name": block.tool_name, "input": arguments}
+            call_id = block.call_id or f"toolu_{block.id}"
+            return {"type": "tool_use", "id": call_id, "name": block.tool_name, "input": block.arguments}
 
 
 async def _frames(generation: Generation, context: RequestContext, wants_thinking: bool) -> AsyncIterator[bytes]:

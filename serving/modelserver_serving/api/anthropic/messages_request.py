@@ -19,22 +19,46 @@ from modelserver_serving.api.field_types import (
     TopK,
 )
 from modelserver_serving.api.parsing import RequestSchema
-from modelserver_serving.chat.request import Conversation, Message, Options, Tool, ToolCall, ToolChoice, unsupported
+from modelserver_serving.chat.request import (
+    Conversation,
+    Message,
+    Options,
+    Tool,
+    ToolCall,
+    ToolChoice,
+    reasoning_variables,
+    unsupported,
+)
+
+# Claude Code opens its system prompt with this block, which differs from turn to turn and would spoil the prefix cache.
+_BILLING_HEADER = "x-anthropic-billing-header:"
+_HOSTED_TOOL_TYPES = ("web_search_", "web_fetch_", "code_execution_", "tool_search_tool_", "advisor_")
 
 
 class TextBlock(RequestSchema):
     type: str = Field("text", max_length=64)
     text: str = ""
+    tool_name: str = ""
+    """In a `tool_reference`."""
+
+    def to_text(self) -> str:
+        if self.type == "tool_reference":
+            return f"The tool {self.tool_name} can now be called."
+        if self.type != "text":
+            raise unsupported(f"A content block of type {self.type}")
+        return self.text
 
 
 def _content_text(content: str | list[TextBlock]) -> str:
     """Return the text of some content. Raises RequestError for any other block, such as an image."""
     if isinstance(content, str):
         return content
-    for block in content:
-        if block.type != "text":
-            raise unsupported(f"A content block of type {block.type}")
-    return "\n".join(block.text for block in content)
+    return "\n".join(block.to_text() for block in content)
+
+
+def _system_prompt(system: str | list[TextBlock]) -> str:
+    text = _content_text(system)
+    return text.partition("\n")[2] if text.startswith(_BILLING_HEADER) else text
 
 
 class ContentBlock(TextBlock):
@@ -87,11 +111,12 @@ class AnthropicTool(RequestSchema):
     name: ToolName
     description: str = ""
     input_schema: Json = {}
+    strict: bool = False
 
     def to_tool(self) -> Tool:
         if self.type != "custom":
             raise unsupported(f"A tool of type {self.type}")
-        return Tool(self.name, self.description, self.input_schema)
+        return Tool(self.name, self.description, self.input_schema, self.strict)
 
 
 class AnthropicToolChoice(RequestSchema):
@@ -114,6 +139,7 @@ class AnthropicToolChoice(RequestSchema):
 
 class Thinking(RequestSchema):
     type: Literal["enabled", "disabled", "adaptive", "between_tools"] = "disabled"
+    budget_tokens: MaxTokens | None = None
 
 
 class OutputFormat(RequestSchema):
@@ -123,6 +149,7 @@ class OutputFormat(RequestSchema):
 
 class OutputConfig(RequestSchema):
     format: OutputFormat | None = None
+    effort: str | None = Field(None, max_length=16)
 
 
 class CountTokensRequest(RequestSchema):
@@ -147,18 +174,24 @@ class CountTokensRequest(RequestSchema):
         if self.mcp_servers or self.container:
             raise unsupported("Running tools on the server")
         messages = []
-        if system_prompt := _content_text(self.system):
+        if system_prompt := _system_prompt(self.system):
             messages.append(Message("system", system_prompt))
         for message in self.messages:
             messages += message.to_messages()
         output_format = self.output_config.format or self.output_format
+        # An effort alone asks for reasoning, as `reasoning_effort` does, but `thinking: disabled` overrides it.
+        is_disabled = "thinking" in self.model_fields_set and not self.wants_thinking
+        effort = None if is_disabled else self.output_config.effort
+        variables = {"enable_thinking": self.wants_thinking} | reasoning_variables(effort)
         return Conversation(
             messages=messages,
-            tools=[tool.to_tool() for tool in self.tools],
+            tools=[tool.to_tool() for tool in self.tools if not tool.type.startswith(_HOSTED_TOOL_TYPES)],
             tool_choice=self.tool_choice.to_tool_choice(),
             json_schema=output_format.schema_ if output_format else None,
-            template_variables={"enable_thinking": self.wants_thinking} | self.chat_template_kwargs,
+            template_variables=variables | self.chat_template_kwargs,
             continues_last_message=True,
+            effort=effort,
+            reasoning_budget=self.thinking.budget_tokens if self.wants_thinking else None,
         )
 
 

@@ -8,6 +8,7 @@ from typing_extensions import TypedDict
 from modelserver_core.protocol.frames import openai_error_frame
 from modelserver_serving.api.field_types import Json
 from modelserver_serving.api.openai.chat_request import ChatRequest
+from modelserver_serving.api.openai.custom_tools import CustomInputGeneration
 from modelserver_serving.api.openai.reply_fields import (
     DONE_FRAME,
     CompletionUsage,
@@ -19,7 +20,9 @@ from modelserver_serving.api.request_context import RequestContext
 from modelserver_serving.api.streaming import EventStream, data_frame
 from modelserver_serving.backends.base import Generation
 from modelserver_serving.backends.threads import in_thread
-from modelserver_serving.chat.reply import Answer, Piece, ScoredToken, Update, Usage
+from modelserver_serving.chat.reply import Answer, Call, FinishReason, Piece, ScoredToken, Update, Usage
+
+ChatFinishReason = Literal["stop", "length", "tool_calls", "content_filter", "function_call"]
 
 
 class ChatFunctionCall(TypedDict):
@@ -33,13 +36,25 @@ class ChatToolCall(TypedDict):
     function: ChatFunctionCall
 
 
+class ChatCustomCall(TypedDict):
+    name: str
+    input: str
+
+
+class ChatCustomToolCall(TypedDict):
+    id: str
+    type: Literal["custom"]
+    custom: ChatCustomCall
+
+
 class AssistantMessage(TypedDict):
     role: Literal["assistant"]
     content: str | None
     refusal: None
     reasoning: NotRequired[str]
     reasoning_content: NotRequired[str]
-    tool_calls: NotRequired[list[ChatToolCall]]
+    tool_calls: NotRequired[list[ChatToolCall | ChatCustomToolCall]]
+    function_call: NotRequired[ChatFunctionCall]
 
 
 class ChatLogprobs(TypedDict):
@@ -51,7 +66,7 @@ class ChatChoice(TypedDict):
     index: int
     message: AssistantMessage
     logprobs: ChatLogprobs | None
-    finish_reason: Literal["stop", "length", "tool_calls", "content_filter"]
+    finish_reason: ChatFinishReason
 
 
 class ChatCompletion(TypedDict):
@@ -68,12 +83,16 @@ async def chat_completions(body: ChatRequest, context: RequestContext) -> ChatCo
     options = body.to_options()
     prompt = await context.chat_prompt(body.to_conversation)
     generation = await context.generate([prompt], options, keeps_reply=not body.stream)
+    call_writer = _CallWriter(body, context)
+    if call_writer.custom_names:
+        generation = CustomInputGeneration(generation, call_writer.custom_names)
     if body.stream:
-        return EventStream(_frames(generation, context, body.stream_options.include_usage), openai_error_frame)
+        writer = _ChunkWriter(context, call_writer, generation.size, body.stream_options.include_usage)
+        return EventStream(_frames(generation, writer), openai_error_frame)
 
     answers = await generation.answers()
     completion_id = context.new_id("chatcmpl-")
-    choices = [_choice(index, answer, context) for index, answer in enumerate(answers)]
+    choices = [_choice(index, answer, call_writer) for index, answer in enumerate(answers)]
     if body.logprobs:
         # Many logprobs take seconds to format, and probes must go on meanwhile.
         await in_thread(lambda: _add_logprobs(choices, answers))
@@ -87,12 +106,42 @@ async def chat_completions(body: ChatRequest, context: RequestContext) -> ChatCo
     }
 
 
-def _choice(index: int, answer: Answer, context: RequestContext) -> ChatChoice:
-    message = _message(answer, context)
-    return {"index": index, "message": message, "logprobs": None, "finish_reason": answer.ending.reason}
+class _CallWriter:
+    """Writes each call in the form in which the request offered its tool."""
+
+    def __init__(self, request: ChatRequest, context: RequestContext) -> None:
+        self.is_legacy = bool(request.functions)
+        self.custom_names = request.custom_tool_names
+        self._context = context
+
+    def tool_call(self, call: Call) -> ChatToolCall | ChatCustomToolCall:
+        call_id = call.id or self._context.new_id("call_")
+        if call.name in self.custom_names:
+            return {"id": call_id, "type": "custom", "custom": {"name": call.name, "input": call.arguments}}
+        return {"id": call_id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+
+    def opening_delta(self, index: int, call: Call) -> Json:
+        if self.is_legacy:
+            return {"function_call": {"name": call.name, "arguments": ""}}
+        return {"tool_calls": [{"index": index, **self.tool_call(call)}]}
+
+    def arguments_delta(self, index: int, name: str, text: str) -> Json:
+        if self.is_legacy:
+            return {"function_call": {"arguments": text}}
+        if name in self.custom_names:
+            return {"tool_calls": [{"index": index, "custom": {"input": text}}]}
+        return {"tool_calls": [{"index": index, "function": {"arguments": text}}]}
+
+    def finish_reason(self, ending: FinishReason) -> ChatFinishReason:
+        return "function_call" if self.is_legacy and ending.reason == "tool_calls" else ending.reason
 
 
-def _message(answer: Answer, context: RequestContext) -> AssistantMessage:
+def _choice(index: int, answer: Answer, call_writer: _CallWriter) -> ChatChoice:
+    finish_reason = call_writer.finish_reason(answer.ending)
+    return {"index": index, "message": _message(answer, call_writer), "logprobs": None, "finish_reason": finish_reason}
+
+
+def _message(answer: Answer, call_writer: _CallWriter) -> AssistantMessage:
     text = answer.joined("text")
     message: AssistantMessage = {"role": "assistant", "content": text, "refusal": None}
     if reasoning := answer.joined("reasoning"):
@@ -100,13 +149,12 @@ def _message(answer: Answer, context: RequestContext) -> AssistantMessage:
         message["reasoning"] = reasoning
         message["reasoning_content"] = reasoning
     if calls := answer.calls():
-        message["tool_calls"] = [_tool_call(name, arguments, context) for name, arguments in calls]
         message["content"] = text or None
+        if call_writer.is_legacy:
+            message["function_call"] = {"name": calls[0].name, "arguments": calls[0].arguments}
+        else:
+            message["tool_calls"] = [call_writer.tool_call(call) for call in calls]
     return message
-
-
-def _tool_call(name: str, arguments: str, context: RequestContext) -> ChatToolCall:
-    return {"id": context.new_id("call_"), "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
 def _add_logprobs(choices: list[ChatChoice], answers: list[Answer]) -> None:
@@ -118,8 +166,7 @@ def _logprobs(scores: list[ScoredToken]) -> ChatLogprobs:
     return {"content": [token_logprob(scored) for scored in scores], "refusal": None}
 
 
-async def _frames(generation: Generation, context: RequestContext, include_usage: bool) -> AsyncIterator[bytes]:
-    writer = _ChunkWriter(context, generation.size, include_usage)
+async def _frames(generation: Generation, writer: "_ChunkWriter") -> AsyncIterator[bytes]:
     yield writer.start()
     async for update in generation.updates():
         yield writer.write(update)
@@ -129,11 +176,11 @@ async def _frames(generation: Generation, context: RequestContext, include_usage
 class _ChunkWriter:
     """Writes the chunks of one streamed chat completion."""
 
-    def __init__(self, context: RequestContext, choices: int, include_usage: bool) -> None:
-        self._context = context
+    def __init__(self, context: RequestContext, call_writer: _CallWriter, choices: int, include_usage: bool) -> None:
+        self._call_writer = call_writer
         self._choices = choices
         self._include_usage = include_usage
-        self._last_call_index = [-1] * choices
+        self._called_names: list[list[str]] = [[] for _ in range(choices)]
         self._common_fields: Json = {
             "id": context.new_id("chatcmpl-"),
             "object": "chat.completion.chunk",
@@ -157,7 +204,7 @@ class _ChunkWriter:
         if logprobs:
             chunks += self._chunk(update.choice, {}, logprobs)
         if update.ending:
-            chunks += self._chunk(update.choice, {}, finish_reason=update.ending.reason)
+            chunks += self._chunk(update.choice, {}, finish_reason=self._call_writer.finish_reason(update.ending))
         return chunks
 
     def end(self, usage: Usage) -> bytes:
@@ -172,14 +219,14 @@ class _ChunkWriter:
         return data_frame({**self._common_fields, "choices": [choice]})
 
     def _delta(self, choice: int, piece: Piece) -> Json:
+        names = self._called_names[choice]
         match piece.kind:
             case "text":
                 return {"content": piece.text}
             case "reasoning":
                 return {"reasoning": piece.text, "reasoning_content": piece.text}
             case "call":
-                self._last_call_index[choice] += 1
-                call = _tool_call(piece.text, "", self._context)
-                return {"tool_calls": [{"index": self._last_call_index[choice], **call}]}
+                names.append(piece.text)
+                return self._call_writer.opening_delta(len(names) - 1, Call(piece.text, "", piece.call_id))
             case "arguments":
-                return {"tool_calls": [{"index": self._last_call_index[choice], "function": {"arguments": piece.text}}]}
+                return self._call_writer.arguments_delta(len(names) - 1, names[-1], piece.text)

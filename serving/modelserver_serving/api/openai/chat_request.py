@@ -6,18 +6,26 @@ from pydantic import Field
 
 from modelserver_core.protocol.errors import RequestError
 from modelserver_serving.api.field_types import Items, Json, MaxTokens, TemplateVariables, ToolName, Tools
+from modelserver_serving.api.openai.custom_tools import CustomFormat, custom_tool, past_custom_call
 from modelserver_serving.api.openai.request_fields import (
     CompletionFields,
     Content,
-    JsonSchema,
     Role,
     TopLogprobs,
     content_text,
     past_tool_call,
-    reasoning_variables,
 )
 from modelserver_serving.api.parsing import RequestSchema
-from modelserver_serving.chat.request import Conversation, Message, Options, Tool, ToolChoice, unsupported
+from modelserver_serving.chat.request import (
+    Conversation,
+    Message,
+    Options,
+    Tool,
+    ToolCall,
+    ToolChoice,
+    reasoning_variables,
+    unsupported,
+)
 
 
 class CalledFunction(RequestSchema):
@@ -25,9 +33,22 @@ class CalledFunction(RequestSchema):
     arguments: str | Json = ""
 
 
+class CalledCustomTool(RequestSchema):
+    name: ToolName
+    input: str = ""
+
+
 class PastToolCall(RequestSchema):
     id: str = ""
-    function: CalledFunction
+    function: CalledFunction | None = None
+    custom: CalledCustomTool | None = None
+
+    def to_call(self) -> ToolCall:
+        if self.custom:
+            return past_custom_call(self.custom.name, self.custom.input, self.id)
+        if self.function is None:
+            raise RequestError("messages: a tool call needs `function` or `custom`.", param="messages")
+        return past_tool_call(self.function.name, self.function.arguments, self.id)
 
 
 class ChatMessage(RequestSchema):
@@ -49,7 +70,7 @@ class ChatMessage(RequestSchema):
             return Message("tool", text, call_id=self.tool_call_id or self.name)
         if self.role != "assistant":
             return Message("user" if self.role == "user" else "system", text)
-        calls = [past_tool_call(call.function.name, call.function.arguments, call.id) for call in self.tool_calls]
+        calls = [call.to_call() for call in self.tool_calls]
         if legacy_call := self.function_call:
             # The legacy form has no ids: a result names the function.
             calls.append(past_tool_call(legacy_call.name, legacy_call.arguments, call_id=legacy_call.name))
@@ -62,18 +83,30 @@ class FunctionDefinition(RequestSchema):
     parameters: Json = {}
     strict: bool = False
 
+    def to_tool(self) -> Tool:
+        return Tool(self.name, self.description, self.parameters, self.strict)
+
+
+class CustomDefinition(RequestSchema):
+    name: ToolName
+    description: str = ""
+    format: CustomFormat | None = None
+
 
 class ChatTool(RequestSchema):
     type: str = Field("function", max_length=64)
     function: FunctionDefinition | None = None
+    custom: CustomDefinition | None = None
 
     def to_tool(self, param: str) -> Tool:
         """Return the tool. An error names `param` as the field at fault."""
-        if self.type != "function":
-            raise unsupported(f"A tool of type {self.type}", param)
-        if self.function is None:
-            raise RequestError(f"{param}: a function tool needs `function`.", param=param)
-        return Tool(self.function.name, self.function.description, self.function.parameters, self.function.strict)
+        if self.type == "function" and self.function:
+            return self.function.to_tool()
+        if self.type == "custom" and self.custom:
+            return custom_tool(self.custom.name, self.custom.description, self.custom.format)
+        if self.type in ("function", "custom"):
+            raise RequestError(f"{param}: a {self.type} tool needs `{self.type}`.", param=param)
+        raise unsupported(f"A tool of type {self.type}", param)
 
 
 class AllowedTools(RequestSchema):
@@ -83,11 +116,6 @@ class AllowedTools(RequestSchema):
 
 class ChatToolChoice(ChatTool):
     allowed_tools: AllowedTools | None = None
-
-
-class ResponseFormat(RequestSchema):
-    type: Literal["text", "json_object", "json_schema"] = "text"
-    json_schema: JsonSchema = Field(default_factory=JsonSchema)
 
 
 class ChatRequest(CompletionFields):
@@ -101,14 +129,15 @@ class ChatRequest(CompletionFields):
     tools: Tools[ChatTool] = []
     tool_choice: Literal["auto", "none", "required"] | ChatToolChoice = "auto"
     parallel_tool_calls: bool = True
-    response_format: ResponseFormat = Field(default_factory=ResponseFormat)
     reasoning_effort: str | None = Field(None, max_length=16)
     chat_template_kwargs: TemplateVariables = {}
     continue_final_message: bool = False
     """Go on from a final assistant message instead of answering it."""
     modalities: Items[str] = Field([], description="Only `text`.")
     audio: Any = Field(None, description="Refused.")
-    functions: Any = Field(None, description="Refused: use `tools`.")
+    functions: Tools[FunctionDefinition] = []
+    """The legacy form of `tools`. The reply then has one `function_call`."""
+    function_call: Literal["auto", "none"] | FunctionDefinition = "auto"
     web_search_options: Any = Field(None, description="Refused.")
 
     def to_conversation(self) -> Conversation:
@@ -116,34 +145,46 @@ class ChatRequest(CompletionFields):
         messages = [message.to_message() for message in self.messages]
         if self.system:
             messages.insert(0, Message("system", self.system))
-        response_format = self.response_format
         return Conversation(
             messages=messages,
-            tools=[tool.to_tool("tools") for tool in self.tools],
+            tools=[tool.to_tool("tools") for tool in self.tools] + [function.to_tool() for function in self.functions],
             tool_choice=self._tool_choice(),
-            json_schema=None if response_format.type == "text" else response_format.json_schema.schema_,
+            json_schema=self.answer_schema(),
+            gbnf=self.grammar or None,
             template_variables=reasoning_variables(self.reasoning_effort) | self.chat_template_kwargs,
             continues_last_message=self.continue_final_message,
-            strict=response_format.json_schema.strict,
+            strict=self.is_strict,
             effort=self.reasoning_effort,
+            max_tokens=self._max_tokens,
         )
+
+    @property
+    def custom_tool_names(self) -> set[str]:
+        return {tool.custom.name for tool in self.tools if tool.type == "custom" and tool.custom}
+
+    @property
+    def _max_tokens(self) -> int | None:
+        return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
 
     def to_options(self) -> Options:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true.", param="top_logprobs")
-        max_tokens = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
         top_logprobs = self.top_logprobs if self.logprobs else None
-        return self.sampling_options(max_tokens=max_tokens, top_logprobs=top_logprobs)
+        return self.sampling_options(max_tokens=self._max_tokens, top_logprobs=top_logprobs)
 
     def _reject_unsupported(self) -> None:
         if self.audio is not None or any(modality != "text" for modality in self.modalities):
             raise unsupported("Output other than text", "modalities")
-        if self.functions:
-            raise unsupported("The deprecated `functions` field, unlike `tools`,", "functions")
+        if self.functions and self.tools:
+            raise RequestError("Give either `tools` or the legacy `functions`.", param="functions")
         if self.web_search_options is not None:
             raise unsupported("Web search", "web_search_options")
 
     def _tool_choice(self) -> ToolChoice:
+        if self.functions:
+            if isinstance(self.function_call, str):
+                return ToolChoice(self.function_call, parallel=False)
+            return ToolChoice("required", [self.function_call.name], parallel=False)
         choice = self.tool_choice
         if isinstance(choice, str):
             return ToolChoice(choice, parallel=self.parallel_tool_calls)

@@ -2,6 +2,7 @@
 
 import codecs
 from collections.abc import AsyncIterator, Sequence
+from dataclasses import replace
 from typing import Literal
 
 from typing_extensions import TypedDict
@@ -15,6 +16,7 @@ from modelserver_serving.api.request_context import RequestContext
 from modelserver_serving.api.streaming import EventStream, data_frame
 from modelserver_serving.backends.base import Generation, Prompt
 from modelserver_serving.backends.threads import in_thread
+from modelserver_serving.chat.output import raw_config
 from modelserver_serving.chat.reply import Answer, FinishReason, ScoredToken
 from modelserver_serving.engine.messages import Detokenize
 
@@ -106,6 +108,14 @@ async def completions(body: CompletionRequest, context: RequestContext) -> Compl
     options = body.to_options(model.spec.defaults.max_tokens)
     inputs = as_batch(body.prompt)
     prompts = await _prompts(inputs, context)
+    if body.suffix:
+        context.hold_for_tokenizing(min(len(body.suffix.encode()), model.longest_tokenized_text()))
+        prompts = await model.with_suffix(prompts, body.suffix, context.caller)
+    schema = body.answer_schema()
+    if schema is not None or body.grammar:
+        config = await context.compute(lambda: raw_config(schema, body.grammar or None, body.is_strict))
+        await model.check_constraint(config, context.caller)
+        prompts = [replace(prompt, parser_config=config) for prompt in prompts]
     generation = await context.generate(prompts, options, keeps_reply=not body.stream)
 
     writers: list[_ChoiceWriter] = []

@@ -18,12 +18,13 @@ class CompletionRequest(CompletionFields):
     logprobs: int | None = Field(None, ge=0, le=1000)
     n_probs: int = Field(0, ge=0, le=1000)
     """Like `logprobs`, except that 0 turns it off."""
-    suffix: str = Field("", description="Refused.")
+    suffix: str = ""
+    """The text after the completion. It needs a model with fill-in-the-middle tokens."""
     best_of: int = Field(1, description="Refused unless it is at most `n`.")
 
     def to_options(self, default_max_tokens: int | None) -> Options:
-        if self.suffix:
-            raise unsupported("`suffix`", "suffix")
+        if self.suffix and self.echo:
+            raise unsupported("`suffix` together with `echo`", "suffix")
         if self.best_of > self.n:
             raise unsupported("`best_of`", "best_of")
         max_tokens = self.max_tokens

@@ -28,7 +28,7 @@ class EmbeddingRequest(RequestSchema):
     """Token ids are refused unless spec.embedding.acceptTokenIds is set."""
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = Field(None, ge=1, le=2**20)
-    """Refused unless it is the model's own size."""
+    """Keeps only this many leading dimensions."""
 
 
 class Embedding(TypedDict):

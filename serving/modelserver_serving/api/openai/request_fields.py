@@ -1,8 +1,9 @@
 """The request fields that several of OpenAI's routes share, and their translation to the internal request."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
+from pydantic_core import PydanticCustomError
 
 from modelserver_core.protocol.errors import RequestError
 from modelserver_serving.api.field_types import (
@@ -26,6 +27,10 @@ TopLogprobs = Annotated[int, Field(ge=0, le=20)]
 LogitBias = Annotated[dict[int, Annotated[float, Field(ge=-100, le=100)]], max_entries(4096)]
 Role = Literal["system", "developer", "user", "assistant"]
 TextsOrTokenIds = str | TokenIds | Inputs[str] | Inputs[TokenIds]
+_VLLM_CONSTRAINTS = ("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs")
+_NO_SUCH_CONSTRAINT = (
+    "`{name}` is not supported here: use `response_format` or `grammar`, or in Responses `text.format`"
+)
 _TEXT_PART_TYPES = ("text", "input_text", "output_text", "refusal", "reasoning_text", "summary_text")
 
 
@@ -43,12 +48,22 @@ class JsonSchema(RequestSchema):
     strict: bool = False
 
 
+class ResponseFormat(RequestSchema):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: JsonSchema = Field(default_factory=JsonSchema)
+    schema_: Json | None = Field(None, alias="schema")
+    """llama-server's place for the schema."""
+    strict: bool = False
+
+
 class StreamOptions(RequestSchema):
     include_usage: bool = False
 
 
 class SamplingFields(RequestSchema):
     """The fields of every request that generates text."""
+
+    refused_constraints: ClassVar[tuple[str, ...]] = (*_VLLM_CONSTRAINTS, "json_schema", "grammar", "response_format")
 
     model: str = ""
     """Any name is accepted. The reply carries the served model's name."""
@@ -63,6 +78,15 @@ class SamplingFields(RequestSchema):
     ignore_eos: bool = False
     """Never end the answer before `max_tokens`."""
     cache_salt: CacheSalt = ""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_foreign_constraints(cls, value: Any) -> Any:
+        """An unknown field is ignored, but a client that sends one of these relies on the form of the answer."""
+        for name in cls.refused_constraints:
+            if isinstance(value, dict) and value.get(name) is not None:
+                raise PydanticCustomError("unsupported", _NO_SUCH_CONSTRAINT, {"name": name})
+        return value
 
     def sampling_options(self, **others: Any) -> Options:
         """Return the options that these fields set, together with `others`."""
@@ -82,11 +106,34 @@ class SamplingFields(RequestSchema):
 class CompletionFields(SamplingFields):
     """The fields that Chat Completions and Completions have, and Responses lacks."""
 
+    refused_constraints: ClassVar[tuple[str, ...]] = _VLLM_CONSTRAINTS
+
+    response_format: ResponseFormat = Field(default_factory=ResponseFormat)
+    json_schema: Json | None = None
+    """llama-server's short form of `response_format`."""
+    grammar: str = Field("", max_length=100_000)
+    """A GBNF grammar for the whole answer."""
     n: int = Field(1, ge=1, le=128)
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
     stop: StopString | StopStrings = []
     logit_bias: LogitBias = {}
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
+
+    @property
+    def is_strict(self) -> bool:
+        return self.response_format.strict or self.response_format.json_schema.strict
+
+    def answer_schema(self) -> Json | None:
+        """Return the answer's JSON schema, from whichever field has it. Raises RequestError for a clash."""
+        response_format = self.response_format
+        given = [schema for schema in (self.json_schema, response_format.schema_) if schema is not None]
+        if response_format.type != "text" and "schema_" in response_format.json_schema.model_fields_set:
+            given.append(response_format.json_schema.schema_)
+        if not given and response_format.type != "text":
+            given = [response_format.json_schema.schema_]
+        if any(schema != given[0] for schema in given) or (given and self.grammar):
+            raise RequestError("Give only one of `response_format`, `json_schema` and `grammar`.")
+        return given[0] if given else None
 
     def sampling_options(self, **others: Any) -> Options:
         stop = [self.stop] if isinstance(self.stop, str) else self.stop
@@ -121,12 +168,3 @@ def past_tool_call(name: str, arguments: str | Json, call_id: str) -> ToolCall:
         # A call that was cut off comes back in the history, and must not end the conversation.
         parsed = {"arguments": arguments}
     return ToolCall(name, parsed, call_id)
-
-
-def reasoning_variables(effort: str | None) -> Json:
-    """Return the chat template's variables for a reasoning effort."""
-    if effort is None:
-        return {}
-    if effort == "none":
-        return {"enable_thinking": False}
-    return {"enable_thinking": True, "reasoning_effort": effort}

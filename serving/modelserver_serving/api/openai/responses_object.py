@@ -1,22 +1,25 @@
 """Builds the response object of the Responses API, which a stream also sends at its start and at its end."""
 
+import itertools
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Literal
 
 from typing_extensions import TypedDict
 
+from modelserver_core.protocol import response_ids
 from modelserver_serving.api.blocks import Block, BlockBuilder, BlockChange
 from modelserver_serving.api.field_types import Json
 from modelserver_serving.api.openai.reply_fields import ReasoningTokens, TokenLogprob, token_logprob
 from modelserver_serving.api.openai.responses_request import ResponsesRequest
+from modelserver_serving.api.openai.responses_tools import OfferedTool, ToolKind
 from modelserver_serving.api.request_context import RequestContext
 from modelserver_serving.chat.reply import Update, Usage
 
 Status = Literal["in_progress", "completed", "incomplete", "failed"]
 _INCOMPLETE_REASONS = {"length": "max_output_tokens", "content_filter": "content_filter"}
-_ITEM_ID_PREFIXES = {"text": "msg_", "reasoning": "rs_", "call": "fc_"}
+_ITEM_ID_PREFIXES = {"text": "msg_", "reasoning": "rs_", "function": "fc_", "custom": "ctc_", "tool_search": "tsc_"}
 
 
 class InputTokenDetails(TypedDict):
@@ -57,10 +60,10 @@ class ModelResponse(TypedDict):
     max_output_tokens: int | None
     metadata: dict[str, str]
     truncation: Literal["disabled"]
-    store: Literal[False]
+    store: bool
     background: Literal[False]
     service_tier: Literal["default"]
-    previous_response_id: None
+    previous_response_id: str | None
     max_tool_calls: None
     safety_identifier: None
     prompt_cache_key: None
@@ -69,7 +72,9 @@ class ModelResponse(TypedDict):
 class ResponseBuilder:
     """Collects a generation's updates into a response. Each block becomes one output item."""
 
-    def __init__(self, request: ResponsesRequest, context: RequestContext, usage: Usage) -> None:
+    def __init__(
+        self, request: ResponsesRequest, tools: Sequence[OfferedTool], context: RequestContext, usage: Usage
+    ) -> None:
         self.status: Status = "in_progress"
         self.pending_logprobs: list[TokenLogprob] = []
         """Those of the tokens since the last text. At an `append`, they belong to the appended text."""
@@ -78,8 +83,10 @@ class ResponseBuilder:
         self._request = request
         self._context = context
         self._usage = usage
-        self._id = context.new_id("resp_")
-        self._block_builder = BlockBuilder(context.new_id)
+        self._tools = {offered.tool.name: offered for offered in tools}
+        self._id = response_ids.new_response_id(context.new_id(), context.model.id)
+        indexes = itertools.count()
+        self._block_builder = BlockBuilder(lambda: response_ids.item_suffix(self._id, next(indexes)))
 
     def push(self, update: Update) -> Iterator[BlockChange]:
         """Add an update, and yield the changes that it makes. Nothing happens unless they are all read."""
@@ -116,7 +123,7 @@ class ResponseBuilder:
             "output": [self.output_item(block) for block in self._block_builder.blocks],
             "usage": None if status == "in_progress" else _usage(self._usage),
             "instructions": request.instructions,
-            "tools": [tool.model_dump() for tool in request.tools],
+            "tools": [tool.as_given() for tool in request.tools],
             "tool_choice": _tool_choice(request),
             "parallel_tool_calls": request.parallel_tool_calls,
             "text": {"format": _text_format(request)},
@@ -129,10 +136,10 @@ class ResponseBuilder:
             "max_output_tokens": request.max_output_tokens,
             "metadata": request.metadata,
             "truncation": "disabled",
-            "store": False,
+            "store": request.store and model.spec.responses.max_bytes > 0,
             "background": False,
             "service_tier": "default",
-            "previous_response_id": None,
+            "previous_response_id": request.previous_response_id,
             "max_tool_calls": None,
             "safety_identifier": None,
             "prompt_cache_key": None,
@@ -140,20 +147,35 @@ class ResponseBuilder:
 
     def output_item(self, block: Block) -> Json:
         is_cut_off = self.status in ("incomplete", "failed") and block is self._block_builder.blocks[-1]
-        common = {"id": item_id(block), "status": "incomplete" if is_cut_off else "completed"}
+        common = {"id": self.item_id(block), "status": "incomplete" if is_cut_off else "completed"}
         match block.kind:
             case "text":
                 return {**common, "type": "message", "role": "assistant", "content": [self.content_part(block)]}
             case "reasoning":
                 return {**common, "type": "reasoning", "summary": [], "content": [self.content_part(block)]}
             case "call":
-                return {
-                    **common,
-                    "type": "function_call",
-                    "call_id": f"call_{block.id}",
-                    "name": block.tool_name,
-                    "arguments": block.text,
-                }
+                return {**common, "call_id": block.call_id or f"call_{block.id}", **self._call_fields(block)}
+
+    def item_id(self, block: Block) -> str:
+        return _ITEM_ID_PREFIXES[self.tool_kind(block) if block.kind == "call" else block.kind] + block.id
+
+    def tool_kind(self, block: Block) -> ToolKind:
+        """An upstream may call a tool that nobody offered, which counts as a function."""
+        offered = self._tools.get(block.tool_name)
+        return offered.kind if offered else "function"
+
+    def _call_fields(self, block: Block) -> Json:
+        offered = self._tools.get(block.tool_name)
+        names = {"name": offered.name if offered else block.tool_name}
+        if offered and offered.namespace:
+            names["namespace"] = offered.namespace
+        match self.tool_kind(block):
+            case "function":
+                return {"type": "function_call", **names, "arguments": block.text}
+            case "custom":
+                return {"type": "custom_tool_call", **names, "input": block.text}
+            case "tool_search":
+                return {"type": "tool_search_call", "execution": "client", "arguments": block.arguments}
 
     def content_part(self, block: Block) -> Json:
         """Return the one content part of a text or reasoning item. A tool call has none."""
@@ -161,10 +183,6 @@ class ResponseBuilder:
             return {"type": "reasoning_text", "text": block.text}
         logprobs = self.logprobs_by_block[block.index]
         return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": logprobs}
-
-
-def item_id(block: Block) -> str:
-    return _ITEM_ID_PREFIXES[block.kind] + block.id
 
 
 def _tool_choice(request: ResponsesRequest) -> str | Json:

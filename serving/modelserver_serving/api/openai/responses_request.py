@@ -1,11 +1,13 @@
 """The body of /v1/responses, and its translation to the internal request."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from modelserver_core.protocol.errors import RequestError
 from modelserver_serving.api.field_types import Items, Json, MaxTokens, TemplateVariables, ToolName, Tools, max_entries
+from modelserver_serving.api.openai.custom_tools import past_custom_call
 from modelserver_serving.api.openai.request_fields import (
     Content,
     JsonSchema,
@@ -14,56 +16,92 @@ from modelserver_serving.api.openai.request_fields import (
     TopLogprobs,
     content_text,
     past_tool_call,
-    reasoning_variables,
+)
+from modelserver_serving.api.openai.responses_tools import (
+    TOOL_SEARCH,
+    OfferedTool,
+    ResponsesTool,
+    offered_tools,
+    qualified_name,
 )
 from modelserver_serving.api.parsing import RequestSchema
-from modelserver_serving.chat.request import Conversation, Message, Options, Tool, ToolChoice, unsupported
+from modelserver_serving.chat.request import (
+    Conversation,
+    Message,
+    Options,
+    ToolChoice,
+    reasoning_variables,
+    unsupported,
+)
 
-_STATEFUL_FIELDS = ("previous_response_id", "conversation", "prompt", "background")
+_REFUSED_FIELDS = ("conversation", "prompt", "background")
 
 
 class InputItem(RequestSchema):
+    """An item of any type. Each type uses only some of the fields."""
+
     type: str = Field("message", max_length=64)
+    id: str = ""
     role: Role = "user"
     content: Content = ""
     summary: Content = ""
     call_id: str = ""
     name: str = ""
-    arguments: str = ""
+    namespace: str = ""
+    arguments: str | Json = ""
+    input: str = ""
     output: Content = ""
+    tools: Tools[ResponsesTool] = []
+    """Tools that become callable from this item on."""
 
-    def to_message(self) -> Message:
+    @property
+    def is_reference(self) -> bool:
+        return self.type == "item_reference" or self.model_fields_set == {"id"}
+
+    def to_messages(self) -> list[Message]:
+        name = qualified_name(self.namespace, self.name)
         match self.type:
             case "message":
-                return Message("system" if self.role == "developer" else self.role, content_text(self.content))
+                return [Message("system" if self.role == "developer" else self.role, content_text(self.content))]
             case "reasoning":
-                return Message("assistant", reasoning=content_text(self.content) or content_text(self.summary))
+                return [Message("assistant", reasoning=content_text(self.content) or content_text(self.summary))]
             case "function_call":
-                return Message("assistant", calls=[past_tool_call(self.name, self.arguments, self.call_id)])
-            case "function_call_output":
-                return Message("tool", content_text(self.output), call_id=self.call_id)
+                return [Message("assistant", calls=[past_tool_call(name, self.arguments, self.call_id)])]
+            case "custom_tool_call":
+                return [Message("assistant", calls=[past_custom_call(name, self.input, self.call_id)])]
+            case "tool_search_call":
+                return [Message("assistant", calls=[past_tool_call(TOOL_SEARCH, self.arguments, self.call_id)])]
+            case "function_call_output" | "custom_tool_call_output":
+                return [Message("tool", content_text(self.output), call_id=self.call_id)]
+            case "tool_search_output":
+                found = ", ".join(offered.tool.name for offered in offered_tools(self.tools))
+                return [Message("tool", f"These tools can now be called: {found or 'none'}", call_id=self.call_id)]
+            case "additional_tools":
+                return []
         raise unsupported(f"An input item of type {self.type}", "input")
 
 
-class ResponsesTool(RequestSchema):
+class ChosenTool(RequestSchema):
     type: str = Field("function", max_length=64)
     name: ToolName | None = None
-    description: str = ""
-    parameters: Json = {}
-    strict: bool = False
+    namespace: str = ""
 
-    def to_tool(self, param: str) -> Tool:
-        """Return the tool. An error names `param` as the field at fault."""
-        if self.type != "function":
-            raise unsupported(f"A tool of type {self.type}", param)
+    def names_among(self, tools: Sequence[OfferedTool]) -> list[str]:
+        """Return the model's names for the tools that this stands for. A hosted tool stands for none."""
+        if self.type == "namespace":
+            return [offered.tool.name for offered in tools if offered.namespace == self.name]
+        if self.type == TOOL_SEARCH:
+            return [offered.tool.name for offered in tools if offered.kind == TOOL_SEARCH]
+        if self.type not in ("function", "custom"):
+            return []
         if self.name is None:
-            raise RequestError(f"{param}: a function needs a name.", param=param)
-        return Tool(self.name, self.description, self.parameters, self.strict)
+            raise RequestError("tool_choice: a function needs a name.", param="tool_choice")
+        return [qualified_name(self.namespace, self.name)]
 
 
-class ResponsesToolChoice(ResponsesTool):
+class ResponsesToolChoice(ChosenTool):
     mode: Literal["auto", "required"] = "auto"
-    tools: Tools[ResponsesTool] = []
+    tools: Tools[ChosenTool] = []
 
 
 class TextFormat(JsonSchema):
@@ -80,7 +118,7 @@ class ReasoningOptions(RequestSchema):
 
 
 class ResponsesRequest(SamplingFields):
-    input: str | Items[InputItem]
+    input: str | Items[InputItem] = []
     instructions: str | None = None
     max_output_tokens: MaxTokens | None = None
     tools: Tools[ResponsesTool] = []
@@ -94,21 +132,44 @@ class ResponsesRequest(SamplingFields):
     chat_template_kwargs: TemplateVariables = {}
     truncation: Literal["auto", "disabled"] = Field("disabled", description="Nothing is ever cut: too long is a 400.")
     background: bool = Field(False, description="Refused.")
-    previous_response_id: Any = Field(None, description="Refused.")
+    store: bool = True
+    previous_response_id: str | None = Field(None, max_length=256)
     conversation: Any = Field(None, description="Refused.")
     prompt: Any = Field(None, description="Refused.")
 
-    def to_conversation(self) -> Conversation:
-        self._reject_stateful_fields()
+    @property
+    def items(self) -> list[InputItem]:
+        """The input as a list. Raises RequestError for a request that cannot be answered, whatever is stored."""
+        for name in _REFUSED_FIELDS:
+            if getattr(self, name):
+                raise unsupported(f"`{name}`", name)
+        if self.input == "" or not (self.input or self.previous_response_id or "input" in self.model_fields_set):
+            raise RequestError("The input is empty.", param="input")
+        return [InputItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input
+
+    def offered_tools(self, history: Sequence[InputItem]) -> list[OfferedTool]:
+        """Return the request's tools, and then those that the history adds."""
+        tools = offered_tools(self.tools)
+        names = {offered.tool.name for offered in tools}
+        added = offered_tools(tool for item in history for tool in item.tools)
+        return tools + list(
+            {offered.tool.name: offered for offered in added if offered.tool.name not in names}.values()
+        )
+
+    def to_conversation(self, history: Sequence[InputItem], tools: Sequence[OfferedTool]) -> Conversation:
+        messages = [Message("system", self.instructions)] if self.instructions else []
+        for item in history:
+            messages += item.to_messages()
         text_format = self.text.format
         return Conversation(
-            messages=self._messages(),
-            tools=[tool.to_tool("tools") for tool in self.tools],
-            tool_choice=self._tool_choice(),
+            messages=messages,
+            tools=[offered.tool for offered in tools],
+            tool_choice=self._tool_choice(tools),
             json_schema=None if text_format.type == "text" else text_format.schema_,
             template_variables=reasoning_variables(self.reasoning.effort) | self.chat_template_kwargs,
             strict=text_format.strict,
             effort=self.reasoning.effort,
+            max_tokens=self.max_output_tokens,
         )
 
     def to_options(self) -> Options:
@@ -116,29 +177,14 @@ class ResponsesRequest(SamplingFields):
         top_logprobs = self.top_logprobs if wants_logprobs else None
         return self.sampling_options(max_tokens=self.max_output_tokens, top_logprobs=top_logprobs)
 
-    def _reject_stateful_fields(self) -> None:
-        for name in _STATEFUL_FIELDS:
-            if getattr(self, name):
-                message = f"This server stores nothing, so {name} cannot be used: send the whole history in `input`."
-                raise RequestError(message, "unsupported_feature", param=name)
-
-    def _messages(self) -> list[Message]:
-        if self.input == "":
-            raise RequestError("The input is empty.", param="input")
-        messages = []
-        if self.instructions:
-            messages.append(Message("system", self.instructions))
-        if isinstance(self.input, str):
-            messages.append(Message("user", self.input))
-        else:
-            messages += [item.to_message() for item in self.input]
-        return messages
-
-    def _tool_choice(self) -> ToolChoice:
+    def _tool_choice(self, tools: Sequence[OfferedTool]) -> ToolChoice:
         choice = self.tool_choice
         if isinstance(choice, str):
             return ToolChoice(choice, parallel=self.parallel_tool_calls)
         if choice.type == "allowed_tools":
-            names = [tool.to_tool("tool_choice").name for tool in choice.tools]
+            names = [name for chosen in choice.tools for name in chosen.names_among(tools)]
             return ToolChoice(choice.mode, names, self.parallel_tool_calls)
-        return ToolChoice("required", [choice.to_tool("tool_choice").name], self.parallel_tool_calls)
+        names = choice.names_among(tools)
+        if not names:
+            raise unsupported(f"A tool of type {choice.type}", "tool_choice")
+        return ToolChoice("required", names, self.parallel_tool_calls)

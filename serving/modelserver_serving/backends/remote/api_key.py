@@ -4,39 +4,18 @@ from pathlib import Path
 
 from modelserver_core.spec.backends import Upstream
 from modelserver_serving.backends.remote.errors import UpstreamError
+from modelserver_serving.secret_files import SecretError, read_secret
 
 _MAX_SCANNED_CHARACTERS = 4000
 _MAX_MESSAGE_CHARACTERS = 500
 
 
 def read_api_key(upstream: Upstream, secrets: Path | None) -> str:
-    """Return the upstream's key from the `secrets` folder, or an empty string if it needs none.
-
-    A Secret is a folder with a file for each entry, or a single file.
-    """
-    secret = upstream.secret_ref
-    if secret is None or secrets is None:
-        return ""
+    """Return the upstream's key from the `secrets` folder, or an empty string if it needs none."""
     try:
-        key = _find_entry(secrets / secret.name, secret.key).read_text(encoding="utf-8-sig").strip()
-    except (OSError, ValueError):
-        entry = f"the entry {secret.key}" if secret.key else "exactly one entry"
-        raise UpstreamError(f"the Secret {secret.name} must exist and hold {entry}") from None
-    if not (key.isascii() and key.isprintable()):
-        raise UpstreamError(f"the Secret {secret.name} holds something other than one key")
-    return key
-
-
-def _find_entry(secret_path: Path, entry_name: str | None) -> Path:
-    """Return the file of the named entry or, without a name, of the only one. Raises ValueError if there is none."""
-    if not secret_path.is_dir():
-        return secret_path
-    files = [file for file in secret_path.iterdir() if file.is_file()]
-    if entry_name is not None:
-        files = [file for file in files if file.name == entry_name]
-    if len(files) != 1:
-        raise ValueError("not exactly one entry")
-    return files[0]
+        return read_secret(upstream.secret_ref, secrets)
+    except SecretError as error:
+        raise UpstreamError(str(error)) from None
 
 
 def redact(text: str, key: str) -> str:

@@ -75,7 +75,7 @@ class Failover:
                 client_error = self._record_failure(upstream, model, error)
                 if len(failed) > self._retries or self._abort_message:
                     raise client_error from None
-        upstream.breaker.record_request(None)
+        upstream.record_request(model, None)
 
         async def fail(read_error: Exception) -> RequestError:
             # Leaving `upstream.post` with the exception lets it decide whether the upstream is to blame.
@@ -107,10 +107,7 @@ class Failover:
         """Tell the circuit breaker, unless we aborted the response ourselves. Returns the error for the client."""
         if self._abort_message:
             return ReplicaError(self._abort_message, "engine_error", 500)
-        if upstream.concerns_one_name(error.status):
-            upstream.breaker.count_error(f"for {model or upstream.default_model}, {error.summary}")
-        else:
-            upstream.breaker.record_request(error)
+        upstream.record_request(model, error)
         if error.is_rate_limit:
             seconds = upstream.seconds_until_retry(model)
             return RetryLaterError(f"The upstream is busy: {error}", "upstream_busy", 429, seconds)

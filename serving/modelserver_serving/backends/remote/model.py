@@ -6,6 +6,7 @@ import copy
 import functools
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -28,6 +29,7 @@ from modelserver_serving.backends.remote.upstream import UpstreamClient
 from modelserver_serving.backends.slots import Slots
 from modelserver_serving.backends.threads import in_thread
 from modelserver_serving.chat.decoding import TokenBytes
+from modelserver_serving.chat.output import OutputParserConfig
 from modelserver_serving.chat.reply import Usage
 from modelserver_serving.chat.request import Conversation, Options, unsupported
 from modelserver_serving.chat.resume import ResumeState
@@ -174,6 +176,13 @@ class RemoteModel(ServedModel):
         if not all(texts):
             raise RequestError("The prompt is empty.", param="prompt")
         return [Prompt([], given=text) for text in texts]
+
+    async def with_suffix(self, prompts: Sequence[Prompt], suffix: str, caller: Caller) -> list[Prompt]:
+        return [replace(prompt, suffix=suffix) for prompt in prompts]
+
+    async def check_constraint(self, config: OutputParserConfig, caller: Caller) -> None:
+        # Most upstreams would ignore it without a word.
+        raise unsupported("On this backend, a schema or a grammar in a raw completion")
 
     async def score(
         self, kind: type[messages.Embed | messages.Rerank], *arguments: Any, caller: Caller = ANONYMOUS

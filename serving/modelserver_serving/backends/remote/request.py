@@ -6,18 +6,21 @@ Only the parameters that were set are sent, since providers reject those that th
 import json
 import math
 from collections.abc import Sequence
+from itertools import groupby
 from typing import Any
 
 import msgspec
 
 from modelserver_core.spec.resource import Spec
 from modelserver_serving.backends.base import Prompt
+from modelserver_serving.backends.remote.call_ids import from_client
+from modelserver_serving.chat.history import merge_same_roles
 from modelserver_serving.chat.request import Conversation, Message, Options, Tool, ToolCall, unsupported
 
 Json = dict[str, Any]
 
 _BYTES_PER_TOKEN = 4
-_PROMPT_FIELDS = ("prompt", "messages", "tools", "response_format", "chat_template_kwargs")
+_PROMPT_FIELDS = ("prompt", "suffix", "messages", "tools", "response_format", "chat_template_kwargs")
 _SAMPLING_PARAMETERS = (
     "n",
     "temperature",
@@ -52,6 +55,8 @@ def completion_request(prompts: Sequence[Prompt], options: Options, spec: Spec) 
         body["logprobs"] = max(1, options.top_logprobs)
     inputs = [prompt.given or prompt.tokens for prompt in prompts]
     body["prompt"] = inputs if len(inputs) > 1 else inputs[0]
+    if prompts[0].suffix:
+        body["suffix"] = prompts[0].suffix
     return "/completions", body
 
 
@@ -87,10 +92,16 @@ def _sampling_fields(options: Options, spec: Spec) -> Json:
 def _chat_fields(conversation: Conversation, spec: Spec) -> Json:
     if conversation.continues_last_message and conversation.messages[-1].role == "assistant":
         raise unsupported("Going on from a final assistant message", "messages")
-    messages = list(conversation.messages)
+    if conversation.gbnf is not None:
+        raise unsupported("On this backend, `grammar`", "grammar")
+    messages: list[Message] = []
+    # The Responses API has an item for each part of a turn, and providers want its reasoning and calls in one message.
+    for role, run in groupby(conversation.messages, lambda message: message.role):
+        turns = list(run)
+        messages += merge_same_roles(turns) if role == "assistant" else turns
     if spec.defaults.system and not any(message.role == "system" for message in messages):
         messages.insert(0, Message("system", spec.defaults.system))
-    fields: Json = {"messages": [_message_json(message) for message in messages]}
+    fields: Json = {"messages": [_message_json(message, spec) for message in messages]}
 
     if tools := conversation.callable_tools:
         fields["tools"] = [_tool_json(tool) for tool in tools]
@@ -135,15 +146,25 @@ def _tool_json(tool: Tool) -> Json:
     return {"type": "function", "function": function}
 
 
-def _message_json(message: Message) -> Json:
+def _message_json(message: Message, spec: Spec) -> Json:
     fields: Json = {"role": message.role, "content": message.content}
     if message.role == "tool":
-        fields["tool_call_id"] = message.call_id
+        fields["tool_call_id"] = from_client(message.call_id).id
+    if message.reasoning:
+        fields["reasoning_content"] = message.reasoning
+        if spec.sidecar:
+            fields["reasoning"] = message.reasoning  # vLLM's name for it.
     if message.calls:
         fields["tool_calls"] = [_tool_call_json(call) for call in message.calls]
+    if details := [detail for call in message.calls for detail in from_client(call.id).reasoning_details]:
+        fields["reasoning_details"] = details
     return fields
 
 
 def _tool_call_json(call: ToolCall) -> Json:
-    arguments = json.dumps(call.arguments, ensure_ascii=False)
-    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
+    at_provider = from_client(call.id)
+    function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
+    fields = {"id": at_provider.id, "type": "function", "function": function}
+    if at_provider.extra_content is not None:
+        fields["extra_content"] = at_provider.extra_content
+    return fields

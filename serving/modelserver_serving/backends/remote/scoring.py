@@ -1,5 +1,6 @@
 """Builds embedding and reranking requests for an upstream, and checks their responses."""
 
+import math
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,9 +8,9 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from modelserver_core.protocol.errors import RequestError
 from modelserver_serving.backends.remote.errors import BadResponseError
 from modelserver_serving.backends.remote.wire import NOT_OPENAI, ScoringResponse
-from modelserver_serving.chat.request import unsupported
 
 _INCOMPLETE = "it did not answer for every input"
 
@@ -34,9 +35,13 @@ class EmbeddingRequest:
         scores = _parse_scores(body, len(self.inputs))
         if not all(scores.vectors):
             raise BadResponseError(_INCOMPLETE)
-        if self.dimensions and len(scores.vectors[0]) != self.dimensions * struct.calcsize("<f"):
-            raise unsupported("On this backend, `dimensions`", "dimensions")
-        return scores.vectors, scores.tokens
+        width = min(map(len, scores.vectors)) // struct.calcsize("<f")
+        if self.dimensions is None or self.dimensions == width:
+            return scores.vectors, scores.tokens
+        if self.dimensions > width:
+            raise RequestError(f"This model gives {width} dimensions and cannot give {self.dimensions}.")
+        # The upstream has ignored the field.
+        return [_shortened(vector, self.dimensions) for vector in scores.vectors], scores.tokens
 
 
 @dataclass(frozen=True)
@@ -63,6 +68,13 @@ class _Scores(NamedTuple):
     vectors: list[bytes]
     relevances: list[float]
     tokens: int
+
+
+def _shortened(vector: bytes, dimensions: int) -> bytes:
+    """Keep a vector's first dimensions, and scale them to unit length."""
+    values = struct.unpack_from(f"<{dimensions}f", vector)
+    length = math.hypot(*values) or 1
+    return struct.pack(f"<{dimensions}f", *(value / length for value in values))
 
 
 def _pack_vector(embedding: msgspec.Raw) -> bytes:

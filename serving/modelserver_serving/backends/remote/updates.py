@@ -3,21 +3,14 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-import msgspec
-
 from modelserver_serving.backends.remote import wire
 from modelserver_serving.backends.remote.errors import BadResponseError
+from modelserver_serving.backends.remote.tool_calls import ToolCalls
 from modelserver_serving.chat.reply import Alternative, FinishReason, Piece, ScoredToken, Update, Usage
 
 _FAILED_FINISH_REASONS = ("error", "abort")
-
-
-@dataclass
-class _PartialToolCall:
-    """A tool call whose fragments are still arriving."""
-
-    name: str = ""
-    argument_parts: list[str] = field(default_factory=list)
+# Gemini appends its cause to the first of these.
+_FILTERED_FINISH_REASONS = ("content_filter", "refusal", "safety")
 
 
 @dataclass
@@ -25,14 +18,15 @@ class _ChoiceState:
     """What is held back for one choice until the stream ends."""
 
     finish_reason: FinishReason | None = None
-    tool_calls: dict[int, _PartialToolCall] = field(default_factory=dict)
+    tool_calls: ToolCalls = field(default_factory=ToolCalls)
+    late_text: list[Piece] = field(default_factory=list)
+    """What came after a tool call had begun, and would otherwise land inside it."""
 
 
 class ChunkTranslator:
     """Turns the chunks of one response into updates, and keeps `usage` current.
 
-    Text and reasoning pass through at once. Tool calls and finish reasons wait for the end of the stream, because
-    the fragments of tool calls may be interleaved, and the usage comes after the finish reasons.
+    Finish reasons wait for the end of the stream, because the usage comes after them.
     """
 
     def __init__(self, choice_count: int, usage: Usage, stops: Sequence[str], shows_cached_tokens: bool) -> None:
@@ -57,24 +51,16 @@ class ChunkTranslator:
         for index, choice in enumerate(self._choices):
             finish_reason = choice.finish_reason
             assert finish_reason is not None
-            pieces = []
-            for call in choice.tool_calls.values():
-                arguments = "".join(call.argument_parts) or "{}"
-                if _is_json_object(arguments):
-                    pieces += [Piece("call", call.name), Piece("arguments", arguments)]
-                elif finish_reason.reason == "stop":  # A call that the token limit or a filter cut off is dropped.
-                    raise BadResponseError("it called a tool with arguments that are not a JSON object")
-            if pieces and finish_reason.reason == "stop":
+            pieces = choice.tool_calls.finish(is_cut_off=finish_reason.reason != "stop")
+            if choice.tool_calls.has_begun and finish_reason.reason == "stop":
                 finish_reason = FinishReason("tool_calls")
-            yield Update(index, pieces, ending=finish_reason)
+            yield Update(index, pieces + choice.late_text, ending=finish_reason)
 
     def _translate_choice(self, choice: wire.Choice) -> Iterator[Update]:
         if not 0 <= choice.index < len(self._choices):
             raise BadResponseError("it sent a choice that was not asked for")
         state = self._choices[choice.index]
         delta = choice.delta or choice.message or wire.Delta(content=choice.text)
-        for fragment in delta.tool_calls or ():
-            _add_fragment(state.tool_calls, fragment)
         if choice.finish_reason:
             state.finish_reason = self._finish_reason(choice)
 
@@ -83,6 +69,12 @@ class ChunkTranslator:
         if (pieces or delta.tool_calls) and not self._has_reported_usage:
             # Count a token for each chunk until the upstream reports its own count, which some never do.
             self._usage.completion_tokens += 1
+        if state.tool_calls.has_begun:
+            state.late_text += pieces
+            pieces = []
+        state.tool_calls.add_reasoning_details(delta.reasoning_details or [])
+        for fragment in delta.tool_calls or ():
+            pieces += state.tool_calls.add(fragment)
         # An update carries the logprobs of one token at most.
         for scored in scores[:-1]:
             yield Update(choice.index, [], scored)
@@ -92,7 +84,7 @@ class ChunkTranslator:
     def _finish_reason(self, choice: wire.Choice) -> FinishReason:
         if choice.finish_reason in _FAILED_FINISH_REASONS:
             raise BadResponseError(f"it ended the answer with {choice.finish_reason}")
-        if choice.finish_reason == "content_filter":
+        if str(choice.finish_reason).lower().startswith(_FILTERED_FINISH_REASONS):
             return FinishReason("content_filter")
         stop_string = choice.stop_reason if choice.stop_reason in self._stops else None
         return FinishReason("length" if choice.finish_reason == "length" else "stop", stop_string)
@@ -120,30 +112,6 @@ def _text_pieces(delta: wire.Delta) -> list[Piece]:
     if text := delta.refusal or content:
         pieces.append(Piece("text", text))
     return pieces
-
-
-def _add_fragment(calls: dict[int, _PartialToolCall], fragment: wire.ToolCallDelta) -> None:
-    """Add a fragment to its tool call. Without an index, a name starts a new call and all else continues the last."""
-    name = fragment.function.name or ""
-    if fragment.index is not None:
-        index = fragment.index
-    elif name:
-        index = len(calls)
-    else:
-        index = len(calls) - 1
-    call = calls.setdefault(index, _PartialToolCall())
-    call.name = call.name or name
-    arguments = fragment.function.arguments or ""
-    if not isinstance(arguments, str):
-        arguments = msgspec.json.encode(arguments).decode()
-    call.argument_parts.append(arguments)
-
-
-def _is_json_object(text: str) -> bool:
-    try:
-        return isinstance(msgspec.json.decode(text), dict)
-    except (ValueError, RecursionError):
-        return False
 
 
 def _scored_tokens(logprobs: wire.Logprobs) -> list[ScoredToken]:

@@ -15,10 +15,12 @@ from modelserver_core.protocol.errors import RequestError
 from modelserver_core.protocol.retry_after import retry_after
 from modelserver_core.spec.backends import Upstream
 from modelserver_core.spec.resource import Spec
+from modelserver_serving.backends.remote.adaptations import Adaptation, adapted, asked_for
 from modelserver_serving.backends.remote.api_key import read_api_key, redact
 from modelserver_serving.backends.remote.circuit_breaker import CircuitBreaker
 from modelserver_serving.backends.remote.errors import BadResponseError, StreamTimeoutError, UpstreamError
-from modelserver_serving.backends.remote.name_pauses import FORBIDDEN, RATE_LIMITED, NamePauses
+from modelserver_serving.backends.remote.name_pauses import NamePauses
+from modelserver_serving.backends.remote.overflow import overflow_error
 from modelserver_serving.backends.remote.stream import read_body
 from modelserver_serving.backends.remote.wire import ModelList, error_message
 
@@ -30,6 +32,8 @@ _MAX_MODEL_LIST_BYTES = 16 * 2**20
 _MAX_ERROR_BYTES = 2**20
 # Statuses with which an upstream says that it has no /models route.
 _NO_MODEL_LIST_STATUSES = (400, 404, 405, 501)
+_KEY_REFUSED_STATUSES = (401, 403)
+_RATE_LIMITED = 429
 # Statuses that blame the request and not the upstream.
 _BAD_REQUEST_STATUSES = (400, 404, 405, 413, 415, 422, 501)
 # The servers that take `cache_salt`, by the `owned_by` of their models. OpenAI rejects a field that it does not know.
@@ -43,7 +47,7 @@ _TEST_REQUESTS: dict[str, tuple[str, dict[str, Any]]] = {
 
 
 class UpstreamClient:
-    """Sends requests to one upstream. Its callers record their outcomes in `breaker`."""
+    """Sends requests to one upstream. Its callers record their outcomes with `record_request`."""
 
     def __init__(self, upstream: Upstream, spec: Spec, secrets: Path | None, session: aiohttp.ClientSession) -> None:
         self.url = upstream.url.rstrip("/")
@@ -58,25 +62,41 @@ class UpstreamClient:
         """Whether it has been sent a prompt that came with a key or a salt."""
         self.last_output_at = time.monotonic()
         """When the upstream last sent output for a client's request."""
+        self._has_listed_models = False
         self._name_pauses = NamePauses()
         self._upstream = upstream
         self._task = "generate" if spec.task == "auto" else spec.task
         self._secrets = secrets
         self._session = session
-        self._models_with_renamed_limit: set[str] = set()
-        """The models that need `max_completion_tokens` in place of `max_tokens`."""
+        self._adaptations: dict[str, tuple[Adaptation, ...]] = {}
+        """By model: those with which a request has succeeded."""
 
     @property
     def takes_cache_salt(self) -> bool:
         return any(model.get("owned_by") in _OWNERS_WITH_CACHE_SALT for model in self.listed_models)
 
-    def concerns_one_name(self, status: int | None) -> bool:
-        """Tell whether a request's error status says nothing about the upstream's other model names."""
-        return bool(self.selectable_models) and status in (FORBIDDEN, RATE_LIMITED)
+    def record_request(self, model: str | None, error: UpstreamError | None) -> None:
+        """Record the outcome of a client's request. The breaker opens only for an error that concerns every model."""
+        name = model or self.default_model
+        if error is None:
+            self._name_pauses.record_success(name)
+        elif self._concerns_one_name(error):
+            if not error.is_rate_limit:
+                self._name_pauses.record_failure(name)
+            is_outage = error.status != 403 and self._name_pauses.are_failing(
+                [self.default_model, *self.selectable_models]
+            )
+            if not is_outage:
+                self.breaker.count_error(f"for {name}, {error.summary}")
+                return
+        self.breaker.record_request(error)
+
+    def _concerns_one_name(self, error: UpstreamError) -> bool:
+        return bool(self.selectable_models) and error.may_be_one_models
 
     def is_healthy_for(self, model: str | None) -> bool:
         """Tell whether a request for `model`, or else for the default model, is likely to be answered."""
-        return self.breaker.is_healthy and not self._name_pauses.is_forbidden(model or self.default_model)
+        return self.breaker.is_healthy and not self._name_pauses.are_failing([model or self.default_model])
 
     def seconds_until_retry(self, model: str | None) -> float:
         """Return what is left of the upstream's Retry-After, or of the one for this model."""
@@ -117,6 +137,11 @@ class UpstreamClient:
         async with self._request("GET", "/models", None, _CHECK_TIMEOUT_SECONDS) as response:
             if response.status in _NO_MODEL_LIST_STATUSES:
                 return False
+            # Anthropic refuses a Bearer key here alone, and a key of OpenAI's may lack the right to list models.
+            # If the list has been readable, the refusal is news, and the test request decides at the next check.
+            if response.status in _KEY_REFUSED_STATUSES and not self._has_listed_models:
+                return False
+            self._has_listed_models = response.status == 200
             await self._raise_for_status(response)
             try:
                 body = await read_body(response, _MAX_MODEL_LIST_BYTES)
@@ -131,11 +156,12 @@ class UpstreamClient:
             async with self.post(path, {"model": self.default_model, **body}, _CHECK_TIMEOUT_SECONDS) as response:
                 if response.content_type not in ("application/json", "text/event-stream"):
                     raise UpstreamError("it does not speak the OpenAI API at this address")
-        except RequestError:
-            if not may_be_rejected:
+        except RequestError as error:
+            # A reasoning model that cannot finish in one token has shown that it works.
+            if not may_be_rejected and "output limit was reached" not in str(error):
                 raise
         except UpstreamError as error:
-            if not (may_be_rejected and self.concerns_one_name(error.status)):
+            if not (may_be_rejected and self._concerns_one_name(error) and error.status in (403, _RATE_LIMITED)):
                 raise
 
     @contextlib.asynccontextmanager
@@ -146,20 +172,21 @@ class UpstreamClient:
         the response inside the block becomes an UpstreamError too.
         """
         model = body["model"]
-        sent = _rename_token_limit(body) if model in self._models_with_renamed_limit else body
-        async with self._request("POST", path, msgspec.json.encode(sent), read_timeout) as response:
-            try:
-                await self._raise_for_status(response, model)
-            except RequestError as error:
-                if "max_tokens" not in sent or not _asks_for_renamed_limit(error):
-                    raise
-                self._models_with_renamed_limit.add(model)
-            else:
+        adaptations = self._adaptations.get(model, ())
+        while True:
+            sent = adapted(body, adaptations)
+            async with self._request("POST", path, msgspec.json.encode(sent), read_timeout) as response:
+                try:
+                    await self._raise_for_status(response, model)
+                except RequestError as error:
+                    adaptation = asked_for(str(error), sent, adaptations)
+                    if adaptation is None:
+                        raise
+                    adaptations += (adaptation,)
+                    continue
+                self._adaptations[model] = adaptations
                 yield response
                 return
-        # Send the request again, now with the limit renamed.
-        async with self.post(path, body, read_timeout) as response:
-            yield response
 
     @contextlib.asynccontextmanager
     async def _request(
@@ -178,7 +205,7 @@ class UpstreamClient:
             ) as response:
                 yield response
         except BadResponseError as error:
-            raise UpstreamError(str(error), quote=redact(error.quote, key)) from None
+            raise UpstreamError(str(error), quote=redact(error.quote, key), is_in_answer=True) from None
         except (aiohttp.SocketTimeoutError, StreamTimeoutError):
             raise UpstreamError(f"it sent nothing for {read_timeout:g} s", is_timeout=True) from None
         except aiohttp.ClientConnectorError as error:
@@ -192,36 +219,26 @@ class UpstreamClient:
         if status == 200:
             return
         seconds = retry_after(response.headers, _MAX_RETRY_AFTER_SECONDS) or 0
-        if not seconds and status == RATE_LIMITED:
+        if not seconds and status == _RATE_LIMITED:
             seconds = _DEFAULT_RETRY_AFTER_SECONDS
-        if model and self.concerns_one_name(status):
-            self._name_pauses.record(model, status, seconds)
+        if model and self.selectable_models:
+            self._name_pauses.back_off(model, seconds)
         elif seconds:
             self.breaker.back_off(seconds)
 
-        if status in (401, 403):  # The body is not read, since providers quote part of the key in it.
+        if status in _KEY_REFUSED_STATUSES:  # The body is not read, since providers quote part of the key in it.
             raise UpstreamError(f"it refuses our key, with status {status}", status)
         if 300 <= status < 400:
             raise UpstreamError("it redirects, which is not followed: give the final address", status)
         key = self._read_key()
-        cause = redact(error_message(await read_body(response, _MAX_ERROR_BYTES)), key)
+        body = await read_body(response, _MAX_ERROR_BYTES)
+        cause = redact(error_message(body), key)
         if status in _BAD_REQUEST_STATUSES:
+            if overflow := overflow_error(body, cause):
+                raise overflow
             raise RequestError(f"The upstream refuses this request, with status {status}: {cause}", "upstream_refused")
         raise UpstreamError(f"it answered with status {status}", status, quote=cause)
 
     def _read_key(self) -> str:
         """Read the API key anew, so that a rotated key is used at once."""
         return read_api_key(self._upstream, self._secrets)
-
-
-def _asks_for_renamed_limit(error: RequestError) -> bool:
-    """Return whether the upstream rejected `max_tokens` in favour of `max_completion_tokens`.
-
-    OpenAI's reasoning models do. The older name is tried first, because some other upstreams know only that one.
-    """
-    return "max_completion_tokens" in str(error) and "supported" in str(error)
-
-
-def _rename_token_limit(body: dict[str, Any]) -> dict[str, Any]:
-    new_names = {"max_tokens": "max_completion_tokens"}
-    return {new_names.get(name, name): value for name, value in body.items()}

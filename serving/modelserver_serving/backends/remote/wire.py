@@ -24,6 +24,8 @@ class ToolCallDelta(msgspec.Struct):
     """A fragment of the tool call with the number `index`."""
 
     index: int | None = None
+    id: str | None = None
+    extra_content: Any = None
     function: FunctionDelta = msgspec.field(default_factory=FunctionDelta)
 
 
@@ -34,6 +36,7 @@ class Delta(msgspec.Struct):
     refusal: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
+    reasoning_details: list[dict[str, Any]] | None = None
     tool_calls: list[ToolCallDelta] | None = None
 
 

@@ -10,6 +10,7 @@ from modelserver_serving.chat.formats import (
     gpt_oss,
     granite,
     hermes,
+    k2_horizon,
     kimi,
     lfm2,
     llama3,
@@ -25,14 +26,18 @@ FORMATS = (
     gpt_oss.FORMAT,
     gemma.FORMAT,
     mistral.FORMAT,
+    mistral.LIST_FORMAT,
     qwen_xml.FORMAT,
     hermes.FORMAT,
+    minimax.M1_FORMAT,
+    minimax.M2_FORMAT,
     llama3.FORMAT,
     glm.FORMAT,
+    k2_horizon.FORMAT,
     deepseek_dsml.V3_2_FORMAT,
     deepseek_dsml.V4_FORMAT,
-    kimi.FORMAT,
-    minimax.FORMAT,
+    kimi.K2_FORMAT,
+    kimi.K3_FORMAT,
     seed_oss.FORMAT,
     nemotron.FORMAT,
     # These have `write_calls`, so their hint alone selects them. They come last, after all that a probe can confirm.
@@ -44,7 +49,7 @@ FORMATS = (
 )
 """All formats, in the order in which they are tried against a template."""
 
-REASONING_FORMATS = (gpt_oss.FORMAT, cohere.FORMAT, apertus.FORMAT)
+REASONING_FORMATS = (gpt_oss.FORMAT, cohere.FORMAT, apertus.FORMAT, minimax.M3_FORMAT)
 """The formats that their hint selects for a template in which none of `FORMATS` is found."""
 
 GENERIC = hermes.FORMAT

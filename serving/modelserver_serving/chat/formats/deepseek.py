@@ -3,13 +3,11 @@
 # DeepSeek's tokens have full-width bars.
 # ruff: noqa: RUF001
 
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from modelserver_serving.chat.formats.elements import leading_elements
-from modelserver_serving.chat.formats.format import Format, ParsedCalls, ToolPrompt
-from modelserver_serving.chat.formats.json_calls import parse_named_call, write_json
+from modelserver_serving.chat.formats.format import Format, ToolPrompt
+from modelserver_serving.chat.formats.syntax import COMPACT_OR_SPACED_JSON, CallSyntax, pattern, write_json
 from modelserver_serving.chat.request import Tool, ToolCall
 
 _SECTION_BEGIN = "<｜tool▁calls▁begin｜>"
@@ -17,19 +15,6 @@ _SECTION_END = "<｜tool▁calls▁end｜>"
 _CALL_BEGIN = "<｜tool▁call▁begin｜>"
 _CALL_END = "<｜tool▁call▁end｜>"
 _SEPARATOR = "<｜tool▁sep｜>"
-
-_CALL = re.compile(rf"\s*{_CALL_BEGIN}([^<]*){_SEPARATOR}(.*?){_CALL_END}", re.DOTALL)
-
-
-def _parse(text: str, tools: Sequence[Tool]) -> ParsedCalls:
-    """Parse calls of either version, which share their control tokens."""
-    elements, rest = leading_elements(_CALL, text)
-    calls = []
-    for name, body in elements:
-        if name == "function" and not body.lstrip().startswith("{"):
-            name, _, body = body.partition("```json")
-        calls += parse_named_call(name, body)[0]
-    return calls, rest
 
 
 def _v3_call(name: str, arguments: str) -> str:
@@ -68,9 +53,15 @@ V3_1_FORMAT = Format(
     name="deepseek-v3.1",
     template_hint=_SEPARATOR,
     opener=_SECTION_BEGIN,
-    closer=_SECTION_END,
-    parse=_parse,
-    inner_markers=(_CALL_BEGIN, _SEPARATOR, _CALL_END),
+    calls=CallSyntax(
+        before_name=pattern(f"\n{_CALL_BEGIN}"),
+        name_closer=_SEPARATOR,
+        arguments=COMPACT_OR_SPACED_JSON,
+        after_arguments=_CALL_END,
+        separator="",
+        closer=pattern(f"\n{_SECTION_END}"),
+    ),
+    inner_markers=(_CALL_BEGIN, _SEPARATOR, _CALL_END, _SECTION_END),
     write_calls=_write_v3_1_calls,
     tool_prompt=_tool_prompt(_v3_1_call("tool_call_name", "tool_call_arguments")),
 )
@@ -79,6 +70,12 @@ V3_FORMAT = replace(
     V3_1_FORMAT,
     name="deepseek-v3",
     template_hint="<｜tool▁outputs▁begin｜>",
+    calls=replace(
+        V3_1_FORMAT.calls,
+        before_name=pattern(f"\n{_CALL_BEGIN}function{_SEPARATOR}"),
+        name_closer=r"\n```json\n",
+        after_arguments=pattern(f"\n```{_CALL_END}"),
+    ),
     write_calls=_write_v3_calls,
     tool_prompt=_tool_prompt(_v3_call("tool_call_name", "tool_call_arguments")),
 )

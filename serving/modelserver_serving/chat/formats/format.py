@@ -2,14 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
+from modelserver_serving.chat.formats.syntax import CallSyntax
 from modelserver_serving.chat.request import Tool, ToolCall
-
-ParsedCalls = tuple[list[ToolCall], str]
-"""Tool calls, and the text that the model wrote after them."""
-
-MessageKind = Literal["text", "reasoning", "call"]
 
 
 @dataclass(frozen=True)
@@ -21,10 +17,10 @@ class MessageHeaders:
     closer: str
     """Ends a header, and starts its message."""
     message_end: str
-    kind_of: Callable[[str], MessageKind]
-    """Returns the kind of message that a header announces."""
-    answer_header: str
-    """The header of a plain answer."""
+    reasoning: str
+    """In a header, announces reasoning."""
+    recipient: str
+    """In a header, starts a tool call."""
 
 
 @dataclass(frozen=True)
@@ -38,26 +34,25 @@ class ToolPrompt:
 
 @dataclass(frozen=True)
 class Format:
-    """One model family's markers, and its tool-call parser."""
+    """One model family's markers, and the syntax of its tool calls."""
 
     name: str
     template_hint: str
     """Text that every chat template of this format contains."""
     opener: str
-    """Starts a tool call."""
-    closer: str | None
-    """Ends a tool call. None if a tool call runs until the next one, or to the end of the reply."""
-    parse: Callable[[str, Sequence[Tool]], ParsedCalls]
-    """Parses the text between opener and closer. If that is no tool call, returns none or raises ValueError."""
-    requires_closer: bool = False
-    """Whether only the closer tells a whole tool call from one that was cut off."""
+    """Starts a tool call, or a section of them."""
+    calls: CallSyntax
+    inner_markers: tuple[str, ...] = ()
+    """The text in `calls` that a vocabulary may have as control tokens."""
     bare_opener: str | None = None
-    """Starts a tool call only at the start of a reply, and is part of the text that is parsed."""
-    named_opener: str | None = None
-    """With a tool's name in place of `{name}`, starts a call that lacks the opener. It is part of the parsed text."""
+    """A pattern that starts a call without the opener, if a declared tool's name follows."""
+    bare_json: bool = False
+    """Whether such a call looks like a JSON answer, and therefore counts only at the start of a reply."""
     reasoning_opener: str = "<think>"
     reasoning_closer: str = "</think>"
     headers: MessageHeaders | None = None
+    answer_header: str = ""
+    """What the model must write before an answer."""
     answer_tags: Callable[[str], tuple[str, ...]] = lambda prompt: ()
     """Given the prompt, returns the tags that the model puts around its answer. They are dropped."""
     call_id: Callable[[ToolCall, int], str] = lambda call, index: call.id
@@ -66,8 +61,6 @@ class Format:
     """Rewrites a tool's parameters where the template would fail on them."""
     finish_prompt: Callable[[str], str] = lambda prompt: prompt
     """Adds what the template leaves out at the end of a prompt."""
-    inner_markers: tuple[str, ...] = ()
-    """Control tokens inside a tool call, which `parse` must see."""
     write_calls: Callable[[Sequence[ToolCall]], str] | None = None
     """Writes past tool calls as the model does, for a family in which some templates cannot."""
     tool_prompt: ToolPrompt | None = None
@@ -76,9 +69,4 @@ class Format:
     @property
     def tool_call_markers(self) -> list[str]:
         """All markers that are needed to find and parse tool calls."""
-        markers = [self.opener]
-        if self.closer:
-            markers.append(self.closer)
-        if self.headers:
-            markers += [self.headers.closer, self.headers.message_end]
-        return [*markers, *self.inner_markers]
+        return [self.opener, *self.inner_markers]

@@ -1,26 +1,12 @@
 """The format of gpt-oss: messages such as `<|start|>assistant<|channel|>commentary to=functions.name<|message|>{…}`."""
 
-import re
-from collections.abc import Sequence
 from typing import Any
 
-from modelserver_serving.chat.formats.format import Format, MessageHeaders, MessageKind, ParsedCalls
-from modelserver_serving.chat.formats.json_calls import parse_named_call, write_json
-from modelserver_serving.chat.request import Tool
+from modelserver_serving.chat.formats.format import Format, MessageHeaders
+from modelserver_serving.chat.formats.syntax import COMPACT_OR_SPACED_JSON, CallSyntax, write_json
 
-_RECIPIENT = re.compile(r"to=(?:functions\.)?([^\s<]+)")
-
-
-def _kind_of(header: str) -> MessageKind:
-    if _RECIPIENT.search(header):
-        return "call"
-    return "reasoning" if "analysis" in header else "text"
-
-
-def _parse(text: str, tools: Sequence[Tool]) -> ParsedCalls:
-    header, _, arguments = text.partition("<|message|>")
-    recipient = _RECIPIENT.search(header)
-    return parse_named_call(recipient[1] if recipient else None, arguments)
+# The channel comes before or after the recipient, and the content type may follow both.
+_REST_OF_HEADER = r"(?:<\|channel\|>(?:commentary|analysis))?(?: json| ?<\|constrain\|> ?json)?<\|message\|>"
 
 
 def _with_defaults_as_text(schema: dict[str, Any]) -> dict[str, Any]:
@@ -41,16 +27,14 @@ def _with_default_as_text(parameter: Any) -> Any:
 FORMAT = Format(
     name="gpt-oss",
     template_hint="<|channel|>analysis",
-    opener="<|start|>",
-    closer="<|call|>",
-    parse=_parse,
+    opener="<|channel|>commentary to=",
+    calls=CallSyntax(before_name=r"functions\.", before_arguments=_REST_OF_HEADER, arguments=COMPACT_OR_SPACED_JSON),
+    inner_markers=("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"),
+    reasoning_opener="<|channel|>analysis<|message|>",
+    reasoning_closer="<|end|><|start|>assistant",
     headers=MessageHeaders(
-        opener="<|start|>",
-        closer="<|message|>",
-        message_end="<|end|>",
-        kind_of=_kind_of,
-        answer_header="<|channel|>final<|message|>",
+        opener="<|start|>", closer="<|message|>", message_end="<|end|>", reasoning="analysis", recipient="to="
     ),
+    answer_header="<|channel|>final<|message|>",
     adapt_schema=_with_defaults_as_text,
-    inner_markers=("<|channel|>", "<|constrain|>"),
 )

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from modelserver_serving.chat.formats.format import Format
-from modelserver_serving.chat.formats.json_calls import parse_json_calls, write_json
+from modelserver_serving.chat.formats.syntax import json_list, write_json
 from modelserver_serving.chat.request import ToolCall
 
 _OPENER = "<|tool_call|>"
@@ -22,8 +22,7 @@ FORMAT = Format(
     name="granite",
     template_hint=f"{_OPENER} followed by a JSON list",
     opener=_OPENER,
-    closer=None,
-    parse=parse_json_calls,
+    calls=json_list(),
     answer_tags=_answer_tags,
     write_calls=_write_calls,
 )

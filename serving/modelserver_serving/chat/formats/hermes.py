@@ -1,7 +1,7 @@
 """The format of Hermes, Qwen 2.5 and Qwen 3: `<tool_call>{"name": …, "arguments": {…}}</tool_call>`."""
 
 from modelserver_serving.chat.formats.format import Format
-from modelserver_serving.chat.formats.json_calls import parse_json_calls, write_json
+from modelserver_serving.chat.formats.syntax import json_objects, pattern, write_json
 from modelserver_serving.chat.request import ToolCall
 
 
@@ -14,6 +14,6 @@ FORMAT = Format(
     name="hermes",
     template_hint="<tool_call>",
     opener="<tool_call>",
-    closer="</tool_call>",
-    parse=parse_json_calls,
+    calls=json_objects(closer=pattern("\n</tool_call>")),
+    inner_markers=("</tool_call>",),
 )

@@ -1,26 +1,39 @@
-"""The format of MiniMax M2: `<minimax:tool_call><invoke name="name"><parameter name="key">value</parameter>…`."""
+"""The formats of MiniMax: JSON objects in M1, and `<invoke name="name"><parameter name="key">…` in M2."""
 
-import re
-from collections.abc import Sequence
+from dataclasses import replace
 
-from modelserver_serving.chat.formats.elements import leading_elements, only_elements, typed_call
-from modelserver_serving.chat.formats.format import Format, ParsedCalls
-from modelserver_serving.chat.request import Tool
+from modelserver_serving.chat.formats import hermes
+from modelserver_serving.chat.formats.format import Format
+from modelserver_serving.chat.formats.syntax import CallSyntax, TaggedArguments, json_objects, pattern
 
-# A value may contain either closing tag, so each counts only if it is the last or another element follows.
-_INVOKE = re.compile(r'\s*<invoke name="([^"]+)">(.*?)</invoke>(?=\s*(?:<invoke |\Z))', re.DOTALL)
-_PARAMETER = re.compile(r'\s*<parameter name="([^"]*)">(.*?)</parameter>(?=\s*(?:<parameter |\Z))', re.DOTALL)
+M1_FORMAT = Format(
+    name="minimax-m1",
+    template_hint="<tool_calls>",
+    opener="<tool_calls>",
+    calls=json_objects(separator="", closer=pattern("\n</tool_calls>")),
+    inner_markers=("</tool_calls>",),
+)
 
-
-def _parse(text: str, tools: Sequence[Tool]) -> ParsedCalls:
-    invocations, rest = leading_elements(_INVOKE, text)
-    return [typed_call(name, only_elements(_PARAMETER, body), tools) for name, body in invocations], rest
-
-
-FORMAT = Format(
-    name="minimax",
+M2_FORMAT = Format(
+    name="minimax-m2",
     template_hint="<minimax:tool_call>",
     opener="<minimax:tool_call>",
-    closer="</minimax:tool_call>",
-    parse=_parse,
+    calls=CallSyntax(
+        before_name=pattern('\n<invoke name="'),
+        name_closer='">',
+        arguments=TaggedArguments(pattern('\n<parameter name="'), '">', "</parameter>"),
+        after_arguments=pattern("\n</invoke>"),
+        separator="",
+        closer=pattern("\n</minimax:tool_call>"),
+    ),
+    inner_markers=("</minimax:tool_call>",),
 )
+
+M3_FORMAT = replace(
+    hermes.FORMAT,
+    name="minimax-m3",
+    template_hint="<mm:think>",
+    reasoning_opener="<mm:think>",
+    reasoning_closer="</mm:think>",
+)
+"""Only the reasoning tags. Tools use the generic tool prompt."""

@@ -1,19 +1,13 @@
 """The format of Mistral: `[TOOL_CALLS]name[ARGS]{…}` or, in older models, `[TOOL_CALLS][{"name": …}, …]`."""
 
 import hashlib
-from collections.abc import Sequence
+from dataclasses import replace
 
-from modelserver_serving.chat.formats.format import Format, ParsedCalls
-from modelserver_serving.chat.formats.json_calls import parse_json_calls, parse_named_call
-from modelserver_serving.chat.request import Tool, ToolCall
+from modelserver_serving.chat.formats.format import Format
+from modelserver_serving.chat.formats.syntax import CallSyntax, json_list
+from modelserver_serving.chat.request import ToolCall
 
-
-def _parse(text: str, tools: Sequence[Tool]) -> ParsedCalls:
-    if text.lstrip().startswith("["):
-        return parse_json_calls(text, tools)
-    name_and_id, _, arguments = text.partition("[ARGS]")
-    name = name_and_id.partition("[CALL_ID]")[0]
-    return parse_named_call(name, arguments)
+_ID = "[a-zA-Z0-9]{9}"
 
 
 def _call_id(call: ToolCall, index: int) -> str:
@@ -25,10 +19,11 @@ FORMAT = Format(
     name="mistral",
     template_hint="[TOOL_CALLS]",
     opener="[TOOL_CALLS]",
-    closer=None,
-    parse=_parse,
+    calls=CallSyntax(before_arguments=rf"(?:\[CALL_ID\]{_ID})?\[ARGS\]"),
+    inner_markers=("[ARGS]", "[CALL_ID]"),
     reasoning_opener="[THINK]",
     reasoning_closer="[/THINK]",
     call_id=_call_id,
-    inner_markers=("[ARGS]", "[CALL_ID]"),
 )
+
+LIST_FORMAT = replace(FORMAT, name="mistral-list", calls=json_list(after_arguments=rf'(?:, "id": "{_ID}")?\}}'))

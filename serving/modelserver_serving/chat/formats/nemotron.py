@@ -1,12 +1,12 @@
 """The format of Nemotron Nano v2: `<TOOLCALL>[{"name": …, "arguments": {…}}, …]</TOOLCALL>`."""
 
 from modelserver_serving.chat.formats.format import Format
-from modelserver_serving.chat.formats.json_calls import parse_json_calls
+from modelserver_serving.chat.formats.syntax import json_list
 
 FORMAT = Format(
     name="nemotron",
     template_hint="<TOOLCALL>",
     opener="<TOOLCALL>",
-    closer="</TOOLCALL>",
-    parse=parse_json_calls,
+    calls=json_list(closer="\n</TOOLCALL>"),
+    inner_markers=("</TOOLCALL>",),
 )

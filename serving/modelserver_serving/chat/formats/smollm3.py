@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from modelserver_serving.chat.formats import hermes
 from modelserver_serving.chat.formats.format import ToolPrompt
-from modelserver_serving.chat.formats.json_calls import write_json
+from modelserver_serving.chat.formats.syntax import write_json
 from modelserver_serving.chat.request import Tool, ToolCall
 
 

@@ -1,207 +1,182 @@
 """Parses a reply in the model's own format, where markers such as `<think>` set off reasoning and tool calls."""
 
-import json
+import re
 from collections.abc import Sequence
-from typing import Literal
+from itertools import groupby
 
-from modelserver_serving.chat.formats.format import Format
-from modelserver_serving.chat.markers import find_marker
+import regex
+
+from modelserver_serving.chat.formats.syntax import CallSyntax
+from modelserver_serving.chat.layout import CallStart, Layout, State, StateName, Transition
+from modelserver_serving.chat.parsers.arguments import read_arguments
+from modelserver_serving.chat.parsers.reader import Reader, Steps, UnexpectedTextError
 from modelserver_serving.chat.reply import Piece, PieceKind
-from modelserver_serving.chat.request import Tool
+from modelserver_serving.chat.schemas.tools import EnforcedTool
 
-State = Literal["start", "text", "reasoning", "header", "call", "bare call", "call in reasoning"]
-"""What the parser is reading. At `start`, the first characters decide between reasoning, a bare tool call and text.
-
-A `bare call` lacks the opener. A `call in reasoning` began before the reasoning was closed: if it parses, it ends the
-reasoning, and otherwise it is part of it.
-"""
-
-_CALL_STATES = ("call", "bare call", "call in reasoning")
-
-_Transitions = dict[State, dict[str, State]]
-"""For each state, the markers that end it and the state to which each leads."""
-
-
-def _transitions(
-    reply_format: Format, tools: Sequence[Tool], has_reasoning: bool, answer_tags: Sequence[str]
-) -> _Transitions:
-    if headers := reply_format.headers:
-        to_header: dict[str, State] = {headers.message_end: "header", headers.opener: "header"}
-        # The header's content decides which state really follows it.
-        return {"header": {headers.closer: "text"}, "text": to_header, "reasoning": to_header, "call": to_header}
-
-    from_start: dict[str, State] = {}
-    from_text: dict[str, State] = dict.fromkeys(answer_tags, "text")
-    from_reasoning: dict[str, State] = {reply_format.reasoning_closer: "start"}
-    if has_reasoning:
-        from_start[reply_format.reasoning_opener] = "reasoning"
-        # A model may still close its reasoning after the tool call that ended it.
-        from_start[reply_format.reasoning_closer] = "start"
-    if tools:
-        from_text[reply_format.opener] = "call"
-        from_reasoning[reply_format.opener] = "call in reasoning"
-        if reply_format.bare_opener:
-            from_start[reply_format.bare_opener] = "bare call"
-        if reply_format.named_opener:
-            for tool in tools:
-                from_text[reply_format.named_opener.format(name=tool.name)] = "bare call"
-
-    to_next_call: dict[str, State] = {reply_format.opener: "call"}
-    to_text: dict[str, State] = {}
-    from_call_in_reasoning = dict(from_reasoning)
-    if reply_format.closer:
-        to_text[reply_format.closer] = "text"
-        from_call_in_reasoning[reply_format.closer] = "start"
-    return {
-        "start": from_start,
-        "text": from_text,
-        "reasoning": from_reasoning,
-        "call": to_text or to_next_call,
-        "bare call": to_text | to_next_call,
-        "call in reasoning": from_call_in_reasoning,
-    }
+_KINDS: dict[str, PieceKind] = {"text": "text", "json": "text", "reasoning": "reasoning"}
 
 
 class MarkedSplitter:
-    """A state machine that splits a reply at its format's markers.
+    """Follows a layout from the state `first`, and streams all that it reads. The reply ends after `max_calls`.
 
-    A tool call is buffered until it is complete and parses, so a client never sees a malformed one.
+    Only a grammar makes it safe to stream a tool call before it is complete.
     """
 
     def __init__(
-        self, reply_format: Format, tools: Sequence[Tool], has_reasoning: bool, answer_tags: Sequence[str], state: State
+        self, layout: Layout, first: StateName, syntax: CallSyntax, tools: Sequence[EnforcedTool], max_calls: int | None
     ) -> None:
-        self._format = reply_format
-        self._tools = tools
-        self._transitions = _transitions(reply_format, tools, has_reasoning, answer_tags)
-        self._state: State = "header" if reply_format.headers and state == "start" else state
-        self._strips_leading_space = state != "text"
-        self._pending = ""
-        """Text that has not been consumed, because it may be the start of a marker."""
-        self._buffered: list[str] = []
-        """The tool call or header that is being read."""
-        self._call_opener = ""
-        """The marker before the buffered tool call, to be put back if the call turns out to be text."""
-        self._space_before_call = ""
-        """The whitespace between text and a tool call, to be put back if more text follows."""
+        self.is_done = False
+        self._layout = layout
+        self._state = layout[first]
+        self._syntax = syntax
+        self._tools = {enforced.tool.name: enforced for enforced in tools}
+        longest_first = sorted(self._tools, key=len, reverse=True)
+        self._name = f"(?P<name>{'|'.join(map(re.escape, longest_first))}){syntax.name_closer}"
+        self._max_calls = max_calls
+        self._call_count = 0
+        self._is_in_call = False
+        self._strips_leading_space = first != "text"
+        self._held_space = ""
+        """Whitespace after text. It is dropped if a marker follows, but put back if text goes on after a tool call."""
+        self._reader = Reader()
+        self._steps = self._read_reply()
 
     @property
     def is_reasoning(self) -> bool:
-        return self._state == "reasoning"
+        return self._state.content == "reasoning" and not self._is_in_call
 
     def push(self, text: str) -> list[Piece]:
-        self._pending += text
-        pieces: list[Piece] = []
-        while self._advance(pieces):
-            pass
-        return pieces
+        self._reader.text += text
+        pieces = []
+        while (piece := next(self._steps, None)) is not None:
+            if piece.text:
+                pieces.append(piece)
+        return _join_arguments(pieces)
 
     def finish(self) -> list[Piece]:
-        rest = self._pending.rstrip() if self.is_reasoning else self._pending
-        self._pending = ""
-        return self._close_section(rest, closer="")
+        self._reader.has_ended = True
+        return self.push("")
 
-    def _advance(self, pieces: list[Piece]) -> bool:
-        """Consume the pending text up to the next marker, adding to `pieces`. Returns whether a new section began."""
-        if self._strips_leading_space:
-            self._pending = self._pending.lstrip()
-        pending = self._pending
-        transitions = self._transitions[self._state]
-        if not pending:
-            return False
-
-        end, marker = find_marker(pending, transitions)
-        if self._state == "start" and end > 0:
-            self._state = "text"
-            return True
-        if marker is not None:
-            self._pending = pending[end + len(marker) :]
-            pieces += self._transition(pending[:end], marker, transitions[marker])
-            return True
-
-        if self._state in (*_CALL_STATES, "header"):
-            self._buffered.append(pending[:end])
-        elif transitions:
-            # Hold back trailing whitespace, which is dropped if a marker follows.
-            end = len(pending[:end].rstrip())
-        if end > 0 and self._state in ("text", "reasoning"):
-            pieces.append(self._text_piece(pending[:end]))
-            self._strips_leading_space = False
-        self._pending = pending[end:]
-        return False
-
-    def _transition(self, body: str, marker: str, next_state: State) -> list[Piece]:
-        """End the current section, whose last text is `body`, at `marker`. Returns the section's remaining pieces."""
-        pieces = []
-        if self._state == "header":
-            assert self._format.headers is not None
-            header = "".join(self._buffered) + body
-            next_state = self._format.headers.kind_of(header)
-            # A tool call's name is in its header.
-            self._buffered = [header + marker] if next_state == "call" else []
-        else:
-            closer = marker if marker == self._format.closer else ""
-            pieces = self._close_section(body if self._state in _CALL_STATES else body.rstrip(), closer)
-            if self._state in ("text", "reasoning") and next_state in _CALL_STATES:
-                self._space_before_call += body[len(body.rstrip()) :]
-            if next_state == "bare call":
-                self._buffered = [marker]
-                self._call_opener = ""
+    def _read_reply(self) -> Steps[None]:
+        while not self.is_done:
+            state = self._state
+            way_out = yield from (self._read_space(state) if state.content == "space" else self._read_content(state))
+            if way_out is None:
+                return
+            if isinstance(way_out, Transition):
+                self._reader.take(len(way_out.marker))
+                self._state = self._layout[way_out.target]
+                if state.content != "space":
+                    self._held_space = ""
+                    self._strips_leading_space = True
             else:
-                self._buffered = []
-                self._call_opener = marker
+                yield from self._read_calls(way_out)
 
-        if self._state == "call in reasoning" and marker == self._format.closer and pieces[0].kind == "reasoning":
-            next_state = "reasoning"
-        call_ended_in_text = self._state in _CALL_STATES and pieces[-1].kind != "arguments"
-        self._strips_leading_space = next_state == "start" or not (next_state in _CALL_STATES or call_ended_in_text)
-        self._state = next_state
-        return pieces
+    def _read_space(self, state: State) -> Steps[Transition | CallStart | None]:
+        """Skip whitespace, and return what comes next. None is the end of the reply."""
+        yield from self._reader.expect(r"\s*", longest=True)
+        ways_out = state.ways_out
+        if ways_out and (match := (yield from self._reader.peek(self._pattern(ways_out)))):
+            return _matched(ways_out, match)
+        return Transition("", state.otherwise) if state.otherwise else None
 
-    def _close_section(self, body: str, closer: str) -> list[Piece]:
-        if self._state in _CALL_STATES:
-            return self._close_tool_calls("".join(self._buffered) + body, closer)
-        if self._state == "header" or not body:
-            return []
-        return [self._text_piece(body)]
+    def _read_content(self, state: State) -> Steps[Transition | CallStart | None]:
+        """Stream text or reasoning up to the next marker, and return that. None is the end of the reply."""
+        ways_out = state.ways_out
+        pattern = self._pattern(ways_out)
+        while True:
+            text, match = self._reader.take_until(pattern) if ways_out else (self._take_all(), None)
+            is_last = self._reader.has_ended and match is None
+            if kind := _KINDS.get(state.content):
+                holds_space = kind == "reasoning" or (bool(ways_out) and not is_last)
+                yield Piece(kind, self._release(text, holds_space))
+            if match:
+                return _matched(ways_out, match)
+            if is_last:
+                return None
+            yield None
 
-    def _close_tool_calls(self, text: str, closer: str) -> list[Piece]:
-        """Return the tool calls in `text`. If it holds none, it is returned as text, so that no output is lost."""
+    def _take_all(self) -> str:
+        return self._reader.take(len(self._reader.text))
+
+    def _release(self, text: str, holds_space: bool) -> str:
+        """Return the part of some new text that can be sent now."""
+        if self._strips_leading_space:
+            text = text.lstrip()
+            if not text:
+                return ""
+            self._strips_leading_space = False
+        end = len(text.rstrip()) if holds_space else len(text)
+        if holds_space and end == 0:
+            self._held_space += text
+            return ""
+        released = self._held_space + text[:end]
+        self._held_space = text[end:]
+        return released
+
+    def _read_calls(self, start: CallStart) -> Steps[None]:
+        """Read one tool call, or a section of them. The text starts with the trigger."""
+        reader = self._reader
+        syntax = self._syntax
+        rest_of_head = self._name + syntax.before_arguments
+        self._is_in_call = True
+        head = yield from reader.accept(start.trigger + start.before_name + rest_of_head, longest=True)
+        if head is None:
+            yield from self._read_false_start()
+            return
+        if self._state.content == "reasoning":
+            self._held_space = ""
         try:
-            if self._format.requires_closer and not closer:
-                raise ValueError("the tool call is cut off")
-            return self._parse_tool_calls(text)
-        except (ValueError, RecursionError):
-            if self._format.headers:
-                return [Piece("text", text.partition(self._format.headers.closer)[2])]
-            kind: PieceKind = "reasoning" if self._state == "call in reasoning" else "text"
-            return [self._piece(kind, self._call_opener + text + closer)]
+            while head:
+                yield Piece("call", head["name"])
+                yield from read_arguments(reader, syntax, self._tools[head["name"]])
+                self._call_count += 1
+                if self._call_count == self._max_calls:
+                    self.is_done = True
+                    return
+                head = None
+                if syntax.separator is not None:
+                    head = yield from reader.accept(syntax.separator + syntax.before_name + rest_of_head, longest=True)
+            yield from reader.expect(syntax.closer)
+        except UnexpectedTextError:
+            if reader.has_ended:  # The token limit has cut the call off.
+                self._take_all()
+        self._is_in_call = False
+        self._strips_leading_space = True
+        self._state = self._layout["called"]
 
-    def _parse_tool_calls(self, text: str) -> list[Piece]:
-        """Return pieces for the tool calls and any text after them. Raises ValueError unless all calls are valid."""
-        calls, rest = self._format.parse(text, self._tools)
-        tool_names = {tool.name for tool in self._tools}
-        if not calls or any(call.name not in tool_names for call in calls):
-            raise ValueError("not a call of a known tool")
-        if self._state == "call in reasoning":
-            self._space_before_call = ""
-        pieces = []
-        for call in calls:
-            pieces += [Piece("call", call.name), Piece("arguments", _encode_arguments(call.arguments))]
-        if rest.strip():
-            pieces.append(self._text_piece(rest.strip()))
-        return pieces
+    def _read_false_start(self) -> Steps[None]:
+        """Go on after a trigger that no call follows: it was cut off, or begins a JSON answer that resembles one."""
+        self._is_in_call = False
+        state = self._state
+        if state.content == "space":
+            self._state = self._layout[state.otherwise] if state.otherwise else State("header")
+        elif kind := _KINDS.get(state.content):
+            yield Piece(kind, self._release(self._reader.take(1), holds_space=False))
+        else:
+            self._reader.take(1)
 
-    def _text_piece(self, text: str) -> Piece:
-        return self._piece("reasoning" if self.is_reasoning else "text", text)
-
-    def _piece(self, kind: PieceKind, text: str) -> Piece:
-        """Return a piece of text or reasoning, after any whitespace that was held back before a tool call."""
-        text = self._space_before_call + text
-        self._space_before_call = ""
-        return Piece(kind, text)
+    def _pattern(self, ways_out: Sequence[Transition | CallStart]) -> str:
+        """Return a pattern with a group for each way out of a state."""
+        patterns = []
+        for way_out in ways_out:
+            if isinstance(way_out, Transition):
+                patterns.append(re.escape(way_out.marker))
+            else:
+                patterns.append(way_out.trigger + self._name if way_out.is_bare else way_out.trigger)
+        return "|".join(f"(?P<way{index}>{pattern})" for index, pattern in enumerate(patterns))
 
 
-def _encode_arguments(arguments: object) -> str:
-    """Encode arguments as JSON. Raises ValueError for an infinity or a lone surrogate, which clients cannot read."""
-    return json.dumps(arguments, ensure_ascii=False, allow_nan=False).encode().decode()
+def _matched(ways_out: Sequence[Transition | CallStart], match: regex.Match[str]) -> Transition | CallStart:
+    return next(way_out for index, way_out in enumerate(ways_out) if match[f"way{index}"] is not None)
+
+
+def _join_arguments(pieces: list[Piece]) -> list[Piece]:
+    """Join neighbouring pieces of arguments, so that a token makes one event."""
+    joined: list[Piece] = []
+    for kind, run in groupby(pieces, lambda piece: piece.kind):
+        if kind == "arguments":
+            joined.append(Piece(kind, "".join(piece.text for piece in run)))
+        else:
+            joined += run
+    return joined

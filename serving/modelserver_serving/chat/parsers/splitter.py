@@ -8,6 +8,9 @@ from modelserver_serving.chat.reply import Piece
 class Splitter(Protocol):
     """Splits the text of one choice into pieces, as it arrives."""
 
+    is_done: bool
+    """Whether the reply is complete, although the model may go on."""
+
     @property
     def is_reasoning(self) -> bool:
         """Whether the text that arrives now is reasoning."""
@@ -22,6 +25,7 @@ class Splitter(Protocol):
 class VerbatimSplitter:
     """Passes all text through as it is."""
 
+    is_done = False
     is_reasoning = False
 
     def push(self, text: str) -> list[Piece]:

@@ -1,5 +1,6 @@
 """Generation on llama.cpp, with one KV cache for all sequences so that a shared prefix is stored once."""
 
+import ctypes
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate
@@ -8,7 +9,7 @@ import llama_cpp
 import numpy as np
 
 from modelserver_core.sizing.kv_cache import EngineSize
-from modelserver_serving.runners.interface import Chunk, Floats
+from modelserver_serving.runners.interface import Bytes, Chunk, Floats
 from modelserver_serving.runners.llama.library import Context, Handle
 from modelserver_serving.runners.llama.microbatch import TILE_ROWS, MicroBatch, plan_microbatches
 
@@ -38,6 +39,8 @@ class LlamaRunner:
         self.shape = replace(shape, tile_rows=TILE_ROWS) if self._splits_steps else shape
         self._hidden_size: int = llama_cpp.llama_model_n_embd(model)
         self._sliding_window: int = llama_cpp.llama_model_n_swa(model)
+        # A saved sequence has only the last window of its sliding-window layers.
+        self.can_truncate_restored = shape.can_truncate and not self._sliding_window
         self._vocabulary_size: int = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
 
     def run(self, chunks: Sequence[Chunk]) -> list[Floats]:
@@ -92,5 +95,22 @@ class LlamaRunner:
         if not llama_cpp.llama_memory_seq_rm(self._context.memory, sequence, length or -1, -1):
             raise RuntimeError("llama.cpp could not cut a sequence back")
 
+    def state_size(self, sequence: int, cells: list[int]) -> int:
+        return self._context.cached_bytes(sequence)
+
+    def save(self, sequence: int, cells: list[int], state: Bytes) -> bool:
+        return bool(llama_cpp.llama_state_seq_get_data(self._context.handle, _pointer(state), state.size, sequence))
+
+    def restore(self, sequence: int, cells: list[int], state: Bytes) -> bool:
+        if llama_cpp.llama_state_seq_set_data(self._context.handle, _pointer(state), state.size, sequence):
+            return True
+        self.truncate(sequence, 0)
+        return False
+
     def erase(self) -> None:
         llama_cpp.llama_memory_clear(self._context.memory, True)
+
+
+def _pointer(buffer: Bytes) -> Handle:
+    # Not `data_as`, whose reference cycle would keep the buffer until the next garbage collection.
+    return ctypes.cast(buffer.ctypes.data, ctypes.POINTER(ctypes.c_uint8))

@@ -3,7 +3,6 @@
 import ctypes
 import re
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import llama_cpp
 
@@ -14,9 +13,6 @@ from modelserver_serving.runners.llama.segments import (
     split_after_special_tokens,
 )
 from modelserver_serving.runners.vocabulary import Vocabulary
-
-if TYPE_CHECKING:
-    from llguidance import LLTokenizer
 
 _CONTROL = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
 _ADDED = llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED
@@ -99,11 +95,6 @@ class LlamaTokenizer:
             template_tokens={name: self.decode([token]) for name, token in template_tokens.items() if token >= 0},
             suppressed=[suppressed[index] for index in range(suppressed_count.value)],
         )
-
-    def for_grammars(self) -> "LLTokenizer":
-        from llguidance.llamacpp import lltokenizer_from_vocab
-
-        return lltokenizer_from_vocab(self.vocab, eos_token=self._end_tokens())
 
     @cached_property
     def _attributes(self) -> list[int]:

@@ -3,7 +3,7 @@
 The model's own code computes everything but attention, so this serves any model that lets that be replaced.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
@@ -15,7 +15,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from modelserver_core.sizing.kv_cache import EngineSize
-from modelserver_serving.runners.interface import Chunk, Floats
+from modelserver_serving.runners.interface import Bytes, Chunk, Floats
 
 _ATTENTION_NAME = "modelserver_packed"
 # Sequences decode in one attention call while the longest is within this factor and margin of the shortest.
@@ -45,6 +45,7 @@ class PackedRunner:
     """The `Runner` for models with ordinary attention. It replaces the model's attention function."""
 
     reads_other_cells = False
+    can_truncate_restored = True
 
     def __init__(self, model: Any, shape: EngineSize) -> None:
         if not model.is_backend_compatible():
@@ -123,6 +124,29 @@ class PackedRunner:
 
     def erase(self) -> None:
         pass
+
+    def state_size(self, sequence: int, cells: list[int]) -> int:
+        return self.token_bytes * len(cells)
+
+    @torch.inference_mode()
+    def save(self, sequence: int, cells: list[int], state: Bytes) -> bool:
+        indexes = self._tensor(cells)
+        for cache, saved in self._saved_layers(state, len(cells)):
+            saved.copy_(cache.index_select(0, indexes.to(cache.device)))
+        return True
+
+    @torch.inference_mode()
+    def restore(self, sequence: int, cells: list[int], state: Bytes) -> bool:
+        indexes = self._tensor(cells)
+        for cache, saved in self._saved_layers(state, len(cells)):
+            cache.index_copy_(0, indexes.to(cache.device), saved.to(cache.device))
+        return True
+
+    def _saved_layers(self, state: Bytes, length: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield each layer's KV cache, with its part of a saved state."""
+        parts = torch.from_numpy(state).split([cache[0].nbytes * length for cache in self._layer_caches])
+        for cache, part in zip(self._layer_caches, parts, strict=True):
+            yield cache, part.view(cache.dtype).view(length, *cache.shape[1:])
 
     def _attend(
         self, module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any

@@ -56,13 +56,10 @@ class TransformersTokenizer:
             suppressed=list(getattr(self._generation_config, "suppress_tokens", None) or ()),
         )
 
-    def for_grammars(self) -> LLTokenizer:
-        return self._llguidance_tokenizer(slices=None)
-
-    def _llguidance_tokenizer(self, slices: list[str] | None) -> LLTokenizer:
+    def _llguidance_tokenizer(self) -> LLTokenizer:
         with self.lock:
             size = max(self.size, len(self.inner))
-            return from_tokenizer(self.inner, n_vocab=size, eos_token=self._end_tokens, slices=slices)
+            return from_tokenizer(self.inner, n_vocab=size, eos_token=self._end_tokens, slices=[])
 
     @cached_property
     def _end_tokens(self) -> list[int]:
@@ -76,7 +73,7 @@ class TransformersTokenizer:
         """Return each token's bytes. The model may have more rows than the tokenizer has tokens: those get none."""
         known_tokens = range(min(self.size, len(self.inner)))
         try:
-            byte_level = self._llguidance_tokenizer(slices=[])
+            byte_level = self._llguidance_tokenizer()
         except ValueError:
             # A word-level tokenizer has no byte tokens, so each decodes to whole characters.
             # Decoding it behind another token keeps its leading space.

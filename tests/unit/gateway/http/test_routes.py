@@ -2,6 +2,7 @@ import pytest
 
 from modelserver_core.protocol import internal
 from modelserver_core.protocol.errors import MAX_BODY_BYTES
+from modelserver_core.protocol.response_ids import new_response_id
 from modelserver_core.protocol.routes import PUBLIC_ROUTES, WEBSOCKET, Exposure, Route
 from tests.support.gateway import CHAT, chat_body, model_facts
 
@@ -18,7 +19,10 @@ async def test_body_is_forwarded_byte_for_byte(harness):
 async def test_every_public_route_of_a_pod_is_served(harness, prefix):
     http = await harness.start_gateway()
     for route in PUBLIC_ROUTES:
-        path = prefix + route.path.format(id="open")
+        is_stored_response = route in (Route.GET_RESPONSE, Route.DELETE_RESPONSE)
+        path = prefix + route.path.format(
+            id=new_response_id("0" * 24, "default/open") if is_stored_response else "open"
+        )
         if route.method == WEBSOCKET:
             response = await http.get(path)
             assert response.status_code == 426, route

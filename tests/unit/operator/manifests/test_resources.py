@@ -12,7 +12,8 @@ def test_pod_gets_memory_for_weights_and_kv_cache():
     assert sizing.context_length == 32768
     assert sizing.requests["cpu"] == "6"
     assert 9 * GIB < parse_quantity(sizing.requests["memory"]) == parse_quantity(sizing.limits["memory"]) < 11 * GIB
-    assert 5 * GIB < parse_quantity(sizing.requests["ephemeral-storage"]) < 6 * GIB
+    weights_and_parking = parse_quantity(sizing.requests["ephemeral-storage"])
+    assert 5 * GIB < weights_and_parking - 4 * GIB < 6 * GIB
 
 
 @pytest.mark.parametrize(

@@ -21,4 +21,5 @@ def test_claim_grows_and_neither_shrinks_nor_changes_class():
 def test_node_cache_has_a_folder_for_each_namespace():
     pod = template({"nodeCachePath": "/cache"})["spec"]
     assert [volume["hostPath"]["path"] for volume in pod["volumes"] if "hostPath" in volume] == ["/cache/ns"]
-    assert "ephemeral-storage" not in pod["containers"][0]["resources"]["requests"]
+    only_parking = "4096Mi"
+    assert pod["containers"][0]["resources"]["requests"]["ephemeral-storage"] == only_parking

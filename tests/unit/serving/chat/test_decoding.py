@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from modelserver_serving.chat.decoding import Decoder, TokenBytes
-from modelserver_serving.chat.prompting import OutputParserConfig
+from modelserver_serving.chat.output import OutputParserConfig
 from modelserver_serving.chat.reply import FinishReason
 from modelserver_serving.runners.vocabulary import Vocabulary
 

@@ -1,13 +1,15 @@
 from unittest.mock import Mock
 
 from modelserver_serving.engine.grammar import GrammarCompiler
+from modelserver_serving.engine.messages import Grammar
 
 
 def count_compilations(*lookups):
     compiler = GrammarCompiler(Mock())
     compiler._compile = Mock()
+    compiler.vocabulary = Mock()
     for grammar, scope in lookups:
-        compiler.constraint(grammar, scope)
+        compiler.constraint(Grammar(grammar), scope)
     return compiler._compile.call_count
 
 

@@ -8,7 +8,7 @@ from modelserver_serving.engine.packing import pack_commands, unpack_choices
 def test_choices_cross_the_socket_and_reach_the_engine_with_one_copy_of_what_they_share():
     prompts = [[number] * 1000 for number in range(2)]
     biases = dict.fromkeys(range(4096), 1.5)
-    common = {"grammar": "g" * 10_000, "caller": Caller("a", 1, "scope"), "first_choice_id": 0}
+    common = {"grammar": m.Grammar("g" * 10_000), "caller": Caller("a", 1, "scope"), "first_choice_id": 0}
     commands = [
         m.Generate(index, prompts[index // 128], 9, m.Sampling(seed=index, logit_bias=biases), [index], **common)
         for index in range(256)

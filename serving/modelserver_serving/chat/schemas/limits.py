@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from modelserver_core.protocol.errors import RequestError
+from modelserver_serving.chat.request import Conversation
 
 # llguidance's JSON parser goes no deeper.
 MAX_DEPTH = 127
@@ -11,6 +12,20 @@ MAX_DEPTH = 127
 MAX_PROPERTIES_OF_ONE_OBJECT = 1000
 MAX_PROPERTIES = 10_000
 MAX_CHARACTERS = 500_000
+
+
+def check_tool_schemas(conversation: Conversation) -> bool:
+    """Return whether all schemas fit in one grammar. Raises RequestError if those that must be enforced do not."""
+    tools = conversation.callable_tools
+    answer_schemas = [] if conversation.answer_schema is None else [conversation.answer_schema]
+    try:
+        check_schemas([*answer_schemas, *(tool.parameters for tool in tools)])
+    except RequestError:
+        if conversation.is_constrained:
+            raise
+        check_schemas(tool.parameters for tool in tools if tool.strict)
+        return False
+    return True
 
 
 def check_schemas(schemas: Iterable[dict[str, Any]]) -> None:

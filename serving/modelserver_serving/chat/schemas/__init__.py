@@ -1,0 +1,1 @@
+"""Reads clients' JSON schemas, for the grammars that enforce them and the parsers that need their types."""
