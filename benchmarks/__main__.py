@@ -14,17 +14,19 @@ from benchmarks.fairness import fairness
 from benchmarks.faults.local import local_target
 from benchmarks.faults.options import add_fault_options
 from benchmarks.faults.run import run_faults
+from benchmarks.parking import parking
 from benchmarks.quality import quality
 from benchmarks.random_model import random_8b_llama
 from benchmarks.recovery import recovery
 from benchmarks.servers import DEV_CACHE, MODELS, OURS, ours, serving, weights_of
 from benchmarks.sharding import sharding
 from benchmarks.steps import steps
+from benchmarks.tool_calls import tool_calls
 from modelserver_kernels import INSTRUCTION_SET_VARIABLE
 
 PARTS = (
     *("llama-cpp", "steps", "quality", "transformers", "speculation", "sharding"),
-    *("start-up", "memory", "download", "estimates", "recovery", "fairness", "faults"),
+    *("start-up", "memory", "download", "estimates", "recovery", "fairness", "parking", "tool-calls", "faults"),
 )
 WORKLOADS = ("single", "3 clients", "batch", "shared", "turns", "long")
 _QUICK = {
@@ -127,6 +129,8 @@ def main() -> None:
         "estimates": lambda: estimates(options.seed),
         "recovery": lambda: recovery(options.models, options.rounds, options.seed, options.llama_server),
         "fairness": lambda: fairness(options.models, options.seed),
+        "parking": lambda: parking(options.models, options.seed, options.llama_server),
+        "tool-calls": lambda: tool_calls(options.models, options.seed),
     }
     print(f"{options.rounds} rounds, seed {options.seed}. In a pair of figures, ours comes first.\n")
     for part in options.parts:

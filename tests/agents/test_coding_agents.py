@@ -44,7 +44,7 @@ def test_codex_reads_a_file_and_writes_another(qwen, run, tmp_path, model):
 
 def test_claude_code_reads_a_file_and_writes_another(qwen, run, tmp_path):
     last_turn = script("All done.")
-    written = tmp_path / last_turn  # The tool's result repeats the file's name.
+    written = tmp_path / f"{last_turn}txt"  # The tool's result repeats the file's name.
     (tmp_path / "task.txt").write_text(script_call("Write", {"file_path": str(written), "content": 'say "hi"\n'}))
     prompt = script_call("Read", {"file_path": str(tmp_path / "task.txt")})
     output = run(

@@ -115,3 +115,8 @@ def test_reranker_that_llama_cpp_would_score_wrongly_is_refused():
         assert server.process.wait() == 1
         assert "llama.cpp cannot give a BERT reranker's true scores" in server.log
         assert "remove spec.quantization and spec.backend to serve it with transformers" in server.log
+
+
+def test_dimensions_shortens_vectors_as_sentence_transformers_does(embedder, reference):
+    expected = reference.encode(["A short text."], truncate_dim=64, normalize_embeddings=True)
+    assert np.abs(embed(embedder, ["A short text."], dimensions=64) - expected).max() < 0.01

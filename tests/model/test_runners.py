@@ -13,10 +13,12 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from modelserver_core.sizing.kv_cache import MIB, EngineSize, ResourceBudget
 from modelserver_core.spec.status import ModelServerError
 from modelserver_serving.engine import messages as m
+from modelserver_serving.engine import parking
 from modelserver_serving.engine.cost_model import CostModel
 from modelserver_serving.engine.job import Job
 from modelserver_serving.engine.scheduler import Scheduler
-from modelserver_serving.runners.interface import Chunk
+from modelserver_serving.engine.state_buffers import memory_buffer
+from modelserver_serving.runners.interface import Chunk, StateSaver
 from modelserver_serving.runners.kernels import open_kernels
 from modelserver_serving.runners.llama import library, plugin
 from modelserver_serving.runners.llama import load as llama_backend
@@ -152,6 +154,25 @@ def test_greedy_output_alone_equals_the_librarys(subject, scheduler):
     prompt = subject.encode(TEXT)
     [job], _ = generate(subject, scheduler, [prompt], 24)
     assert job.tokens[len(prompt) :] == subject.plain_greedy(prompt, 24)
+
+
+def test_restored_conversation_goes_on_as_if_it_had_never_left(subject, monkeypatch):
+    runner = subject.model.runner
+    if not isinstance(runner, StateSaver):
+        assert isinstance(runner, SequentialRunner)
+        return
+    # A tiny model computes so quickly that parking would never pay.
+    monkeypatch.setattr(CostModel, "prefill_seconds", lambda self, tokens: tokens)
+    monkeypatch.setattr(parking, "MIN_PARKED_TOKENS", 32)
+    parked = parking.Parking(runner, 2**30, memory_buffer)
+    scheduler = Scheduler(runner, speculate=False, kernels=subject.kernels, parking=parked)
+    [first], _ = generate(subject, scheduler, [subject.encode(TEXT)], 4)
+    for number in range(runner.shape.sequences):
+        generate(subject, scheduler, [subject.encode(f"{number}: {TEXT}")[:36]], 1)
+    jobs, [cached] = generate(subject, scheduler, [first.tokens + subject.encode(" And then")], 8)
+    scheduler.cache.clear()
+    assert cached == parked.restored_tokens == len(first.tokens) - 1
+    assert_agrees(subject, jobs)
 
 
 @pytest.mark.parametrize("erases", [False, True], ids=["dropped", "erased"])

@@ -167,7 +167,8 @@ class ScriptedRunner:
         _inject_faults(prompt, position)
         answer = _scripted_answer(prompt)
         digit = ord("0") + len(tokens) % 10
-        next_token = answer[position] if answer else digit
+        # A grammar may keep the answer going after its script has ended.
+        next_token = answer[min(position, len(answer) - 1)] if answer else digit
         self._is_spoilt |= NAN_FOR_GOOD in prompt
         logits[-1, next_token] = np.nan if NAN in prompt or self._is_spoilt else 0
         return logits

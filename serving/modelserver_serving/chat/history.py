@@ -76,9 +76,10 @@ def _output_instructions(conversation: Conversation, template: Template) -> list
     if tools and template.tool_format is None:
         lines = "\n".join(json.dumps(_describe_tool(tool), ensure_ascii=False) for tool in tools)
         instructions.append(_GENERIC_TOOL_PROMPT.format(tools=lines))
-    if conversation.json_schema is not None:
-        schema = json.dumps(conversation.json_schema, ensure_ascii=False)
-        instructions.append(f"Answer with JSON that follows this schema: {schema}")
+    if conversation.answer_schema is not None:
+        schema = json.dumps(conversation.answer_schema, ensure_ascii=False)
+        answer = "Once you need no more tools, answer" if tools else "Answer"
+        instructions.append(f"{answer} with JSON that follows this schema: {schema}")
     return instructions
 
 

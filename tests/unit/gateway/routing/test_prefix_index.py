@@ -1,7 +1,10 @@
+import json
+
 import pytest
 
 from modelserver_core.protocol.errors import MAX_BODY_BYTES
 from modelserver_gateway.routing.prefix_index import PrefixIndex, decode_hashes, encode_hashes, hash_blocks
+from modelserver_gateway.routing.request_fields import RequestFields
 from tests.support.gateway import body_hashes, chat_hashes
 
 
@@ -28,3 +31,11 @@ def test_hashes_of_the_longest_prompt_fit_a_header():
     header = encode_hashes(hashes)
     assert len(header) < 8000
     assert decode_hashes(header) == hashes
+
+
+def test_billing_header_and_half_an_emoji_do_not_disturb_a_prompts_hashes():
+    def hashes(turn):
+        system = [{"text": f"x-anthropic-billing-header: cch={turn};"}, {"text": "a" * 1000 + "\ud83e"}]
+        return RequestFields.parse(json.dumps({"system": system}).encode()).block_hashes()
+
+    assert hashes(1) == hashes(22) != []

@@ -1,8 +1,9 @@
 import pytest
 
 from modelserver_core import names
+from modelserver_core.sizing import parking
 from modelserver_core.spec.quantity import parse_quantity
-from tests.support.plans import EIGHT_BILLION, kinds, live_template, plan_for, resolved, running
+from tests.support.plans import EIGHT_BILLION, kinds, live_template, plan_for, resolved, running, template
 
 GIB = 2**30
 
@@ -63,3 +64,32 @@ def test_task_that_the_job_found_impossible_gets_no_pod(monkeypatch):
     assert kinds(plan.changes) == ["Service"]
     assert plan.blocking_problem.reason == "UnsupportedTask"
     assert "Deployment" in kinds(plan_for(resolved()).changes)
+
+
+@pytest.mark.parametrize(
+    ("spec", "budget"),
+    [
+        ({"contextLength": 512, "maxConcurrency": 1}, lambda disk: disk < GIB),
+        ({"resources": {"limits": {"ephemeral-storage": "6Gi"}}}, lambda disk: 0 < disk < GIB),
+        ({"resources": {"requests": {"ephemeral-storage": "1Gi"}}}, lambda disk: disk == 0),
+    ],
+)
+def test_parking_gets_less_disk_for_a_small_cache_or_under_the_users_own_amount(spec, budget):
+    [server] = template(**spec)["spec"]["containers"]
+    [variable] = [variable for variable in server["env"] if variable["name"] == parking.BUDGET_VARIABLE]
+    assert budget(int(variable["value"]))
+
+
+def test_parking_in_memory_is_added_to_the_memory_and_takes_no_disk():
+    off, in_memory = (
+        plan_for(resolved(engine={"parking": settings})).sizing
+        for settings in ({"size": 0}, {"medium": "memory", "size": "2Gi"})
+    )
+    assert in_memory.requests["ephemeral-storage"] == off.requests["ephemeral-storage"]
+    assert in_memory.context_length == off.context_length
+    assert 2 * GIB <= parse_quantity(in_memory.limits["memory"]) - parse_quantity(off.limits["memory"]) < 2.3 * GIB
+
+
+def test_password_of_the_response_store_is_mounted_in_the_server():
+    pod = template(responses={"redis": {"url": "redis://valkey", "secretRef": {"name": "database"}}})["spec"]
+    assert any(mount["mountPath"].endswith("/database") for mount in pod["containers"][0]["volumeMounts"])

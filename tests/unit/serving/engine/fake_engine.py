@@ -10,8 +10,10 @@ import pytest
 from modelserver_core.sizing.kv_cache import EngineSize
 from modelserver_serving.engine import messages as m
 from modelserver_serving.engine.job import Job
+from modelserver_serving.engine.parking import Parking
 from modelserver_serving.engine.sampling import NumpySampler
 from modelserver_serving.engine.scheduler import Scheduler
+from modelserver_serving.engine.state_buffers import memory_buffer
 from modelserver_serving.runners.vocabulary import Vocabulary
 
 _VOCABULARY_SIZE = 7
@@ -71,6 +73,9 @@ class FakeRunner:
         self.corrupt_next_step = False
         """Writes NaN into the cells of the next step's first chunk."""
         self.corrupt_cells = set()
+        self.can_truncate_restored = shape.can_truncate
+        self.seconds_per_saved_byte = 0.0
+        self.saved_count = 0
         self._model = model
         self._cells = {}
         self._token_seconds = token_seconds
@@ -116,6 +121,21 @@ class FakeRunner:
         assert self.shape.can_truncate or length == 0
         del self.sequences[sequence][length:]
 
+    def state_size(self, sequence, cells):
+        return len(self.sequences[sequence])
+
+    def save(self, sequence, cells, state):
+        state[:] = self.sequences[sequence]
+        self.now += state.size * self.seconds_per_saved_byte
+        self.saved_count += 1
+        return True
+
+    def restore(self, sequence, cells, state):
+        assert not self.sequences[sequence]
+        self.sequences[sequence] = state.tolist()
+        self._cells.update(zip(cells, state.tolist(), strict=True))
+        return True
+
     def erase(self):
         assert not any(self.sequences.values())
         self.corrupt_cells.clear()
@@ -124,9 +144,12 @@ class FakeRunner:
 class FakeEngine:
     """Steps a scheduler, and collects each request's events. `shape` overrides fields of the `EngineSize`."""
 
-    def __init__(self, speculate=True, model=hashed, token_seconds=0.001, step_seconds=0.01, **shape):
+    def __init__(self, speculate=True, model=hashed, token_seconds=0.001, step_seconds=0.01, parking_bytes=0, **shape):
         self.runner = FakeRunner(EngineSize(**_DEFAULT_SHAPE | shape), model, token_seconds, step_seconds)
-        self.scheduler = Scheduler(self.runner, speculate, clock=lambda: self.runner.now)
+        self.parking = None
+        if parking_bytes:
+            self.parking = Parking(self.runner, parking_bytes, memory_buffer, clock=lambda: self.runner.now)
+        self.scheduler = Scheduler(self.runner, speculate, clock=lambda: self.runner.now, parking=self.parking)
         self._events = defaultdict(list)
         self._ids = itertools.count()
 
