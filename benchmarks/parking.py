@@ -35,7 +35,7 @@ def parking(models: Sequence[str], seed: int, llama_server: Path | None) -> str:
         held = 4 if model.startswith("135M") else 1
         prose = Prose(weights_for("transformers"), seed)
         conversations = [
-            [prose.take(_FIRST_TURN_TOKENS), *(prose.take(_NEXT_TURN_TOKENS) for _ in range(_NEXT_TURNS))]
+            [_first_turn(prose), *(prose.take(_NEXT_TURN_TOKENS) for _ in range(_NEXT_TURNS))]
             for _ in range(held * _OVERCOMMITMENT)
         ]
         for contender in _contenders(model, held * _CONVERSATION_TOKENS, llama_server):
@@ -47,6 +47,11 @@ def parking(models: Sequence[str], seed: int, llama_server: Path | None) -> str:
             seconds = [f"{value:.2f}" for value in (computed, next_turn, max(timing.next_turns))]
             rows.append((model, contender.name, *seconds, f"{computed / next_turn:.0f}x"))
     return report.table(("model", "server", "computed", "next turn", "slowest next turn", "sooner by"), rows)
+
+
+def _first_turn(prose: Prose) -> str:
+    # There is too little prose to take this much at once.
+    return " ".join(prose.take(_FIRST_TURN_TOKENS // 10) for _ in range(10))
 
 
 def _contenders(model: str, cache_tokens: int, llama_server: Path | None) -> list[Contender]:
