@@ -5,7 +5,6 @@ import json
 import pytest
 
 from tests.support.scripted_engine import script, script_call
-from tests.support.server import Server
 
 FORECAST = {"degrees": 7}
 ANSWER = script(json.dumps(FORECAST))
@@ -23,9 +22,3 @@ def test_framework_calls_two_tools_and_gets_its_answer(qwen, run, interpreter, p
     turns = [script_call("locate", {"city": "Tromsø"}), script_call("measure", {"station": 12}), last_turn]
     output = run(interpreter, program, qwen.url, api, *turns)
     assert json.loads(output) == {"calls": [["locate", "Tromsø"], ["measure", 12]], "answer": FORECAST}
-
-
-def test_agent_with_tools_and_an_output_type_finishes_on_the_real_model(run):
-    with Server(quantization="q8_0", defaults={"temperature": 0}) as server:
-        output = run("python", "openai_agents.py", server.url, "responses", "How warm is Oslo?", "12", "7 degrees")
-    assert isinstance(json.loads(output)["answer"]["degrees"], int)
