@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 
 from modelserver_core.protocol.errors import RequestError
@@ -9,7 +10,9 @@ from modelserver_serving.chat.prompting import Prompter
 from modelserver_serving.chat.request import Conversation, Message, Tool, ToolCall, ToolChoice
 from tests.support.chat_templates import (
     ARGUMENTS,
+    GRAMMARS,
     NOW,
+    PIECES,
     QUESTION,
     TOOLS,
     WEATHER,
@@ -17,6 +20,7 @@ from tests.support.chat_templates import (
     parse,
     parser_config,
     prompt_parts,
+    tokenize,
     vocabulary,
 )
 from tests.support.models import llama_cpp_models, real_template, spec_of
@@ -195,6 +199,20 @@ def test_tools_with_a_schema_allow_a_call_or_the_answer(template, before_answer,
     assert parse(template, before_answer + answer, json_schema=schema) == ("", answer, [])
     assert parse(template, call, json_schema=schema) == ("", "", [WEATHER])
     assert "Hello" not in allowed_part(parser_config(template, json_schema=schema), "Hello")
+
+
+@pytest.mark.parametrize(
+    ("written", "favourite", "allowed"),
+    [("", "H", ["{"]), ("", "<", ["<", "{"]), ("", "{", ["<", "{"]), (HERMES_CALL, "H", ["<|eos|>"])],
+)
+def test_model_that_would_rather_write_prose_makes_no_call(written, favourite, allowed):
+    options = {"json_schema": {"type": "object"}, "template_variables": {"enable_thinking": False}}
+    constraint = GRAMMARS.constraint(parser_config(QWEN3, **options).grammar, "")
+    assert all(constraint.accept(token) for token in tokenize(written))
+    logits = np.zeros(len(PIECES), np.float32)
+    logits[ord(favourite)] = 1
+    mask = constraint.allowed_for(logits)
+    assert [text for text in ("<", "{", "<|eos|>") if mask[PIECES.index(text.encode())]] == allowed
 
 
 @pytest.mark.parametrize(

@@ -150,6 +150,42 @@ def test_overflow_stays_recognizable(upstream, remote, error, words):
     assert caught.value.code == "context_length_exceeded"
 
 
+@pytest.mark.parametrize(
+    "words",
+    [
+        "maximum context length is 8192 tokens. However, you requested 32010 tokens (10 in the messages, 32000 in",
+        "The request exceeds the maximum number of tools (128).",
+    ],
+)
+def test_other_limits_are_not_taken_for_a_long_prompt(upstream, remote, words):
+    upstream.script = [refusal(words)]
+    with pytest.raises(openai.BadRequestError) as caught:
+        remote.chat()
+    assert (caught.value.code, words in caught.value.message) == ("upstream_refused", True)
+
+
+def test_reasoning_is_dropped_for_a_provider_that_answers_with_pydantics_errors():
+    error = {"loc": ["body", "messages", 1, "reasoning_content"], "msg": "Extra inputs are not permitted"}
+    messages = [*user("a"), {"role": "assistant", "content": "b", "reasoning": "Hm."}, *user("c")]
+    with ScriptedUpstream("provider") as upstream, server_for(upstream) as server:
+        upstream.script = [Response(422, body={"message": {"detail": [error]}})]
+        server.openai.chat.completions.create(model="a", messages=messages)
+        assert "Hm." not in str(upstream.requests[1].body)
+
+
+def test_effort_that_is_refused_beside_tools_is_still_sent_without_them(upstream, remote):
+    upstream.script = [refusal("Function tools with reasoning_effort are not supported for this model.")]
+    remote.chat(reasoning_effort="high", tools=[{"type": "function", "function": FUNCTION}])
+    remote.anthropic.messages.create(model="a", messages=user("a"), max_tokens=9, output_config={"effort": "max"})
+    assert [sent.body.get("reasoning_effort") for sent in upstream.requests] == ["high", None, "high"]
+
+
+def test_request_that_offers_only_a_hosted_search_is_refused(remote):
+    tools = [{"name": "web_search", "type": "web_search_20250305"}]
+    with pytest.raises(anthropic.BadRequestError, match="web_search_20250305"):
+        remote.anthropic.messages.create(model="a", messages=user("a"), max_tokens=9, tools=tools)
+
+
 @pytest.mark.parametrize("reason", ["content_filter", "content_filter: PROHIBITED_CONTENT", "refusal"])
 def test_filtered_answer_is_an_answer(upstream, remote, reason):
     upstream.script = [[delta(reason)]]

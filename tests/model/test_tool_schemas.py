@@ -2,12 +2,18 @@
 
 import json
 
+import llama_cpp
 import pytest
 
 from modelserver_core.protocol.errors import RequestError
 from modelserver_serving.api.openai.custom_tools import CustomFormat, custom_tool
-from modelserver_serving.chat.request import Tool
-from tests.support.chat_templates import allowed_part, parse, parser_config
+from modelserver_serving.chat.request import Conversation, Tool
+from modelserver_serving.chat.schemas.limits import check_tool_schemas
+from modelserver_serving.engine.grammar import GrammarCompiler
+from modelserver_serving.runners.llama import library
+from modelserver_serving.runners.llama.tokenizer import LlamaTokenizer
+from tests.support.chat_templates import QUESTION, allowed_part, parse, parser_config
+from tests.support.models import llama_cpp_models
 from tests.support.tool_schemas import LOOSENED_TOOLS
 
 QWEN3 = "Qwen-Qwen3-0.6B"
@@ -97,7 +103,7 @@ def test_what_can_be_enforced_is(schema, valid, invalid):
 
 @pytest.mark.parametrize(
     ("tool", "path"),
-    zip(LOOSENED_TOOLS, ["order].parameters.properties.tags.uniqueItems", "properties.to.pattern"], strict=True),
+    [*zip(LOOSENED_TOOLS, ["order].parameters.properties.tags.uniqueItems", "properties.to.pattern"], strict=True)],
 )
 def test_strict_tool_that_cannot_be_enforced_is_refused_with_the_fields_path(tool, path):
     parser_config(QWEN3, [tool])
@@ -141,3 +147,53 @@ def test_custom_tools_input_follows_its_grammar(template, write, syntax, definit
     tool = custom_tool("f", "", CustomFormat(type="grammar", syntax=syntax, definition=definition))
     assert parse(template, write(valid), [tool]).calls == [("f", {"input": valid})]
     assert not is_allowed(template, tool, write(invalid))
+
+
+@pytest.mark.parametrize(
+    ("text", "fits"),
+    [("a <b></b> </param", True), ("<</parameter", True), ("a</parameter>b", False), ("<</parameter>", False)],
+)
+def test_limited_string_may_hold_anything_but_its_closing_tag(text, fits):
+    assert is_allowed(CODER, tool_with({"type": "string", "maxLength": 99}), xml_call(text)) == fits
+
+
+def test_argument_whose_type_depends_on_another_is_valid_json_or_refused():
+    forms = [{"properties": {"a": schema}, "required": ["a"]} for schema in (STRING, {"type": "array"})]
+    tool = Tool("f", "", {"anyOf": forms})
+    assert parse(CODER, xml_call("[1]"), [tool]).calls == [("f", {"a": [1]})]
+    assert not is_allowed(CODER, tool, xml_call("[WIP] fix"))
+    with pytest.raises(RequestError, match="several types for a"):
+        parser_config(CODER, [Tool("f", "", tool.parameters, strict=True)])
+
+
+def test_loose_tool_past_the_size_limits_does_not_stop_a_json_answer():
+    wide = Tool("f", "", {"properties": {f"p{number}": STRING for number in range(1001)}})
+    assert not check_tool_schemas(Conversation(QUESTION, [wide], json_schema={"type": "object"}))
+
+
+@pytest.fixture(scope="module")
+def real_tokenizer():
+    library.start()
+    params = llama_cpp.llama_model_default_params()
+    params.vocab_only = True
+    model = llama_cpp.llama_model_load_from_file(bytes(llama_cpp_models() / "ggml-vocab-qwen2.gguf"), params)
+    tokenizer = LlamaTokenizer(model)
+    return tokenizer, GrammarCompiler(tokenizer)
+
+
+# llguidance's lexer has a budget for each token, which only a vocabulary of real size uses up.
+@pytest.mark.parametrize(
+    "properties",
+    [
+        {"a": STRING | {"minLength": 1, "maxLength": 5000}},
+        {"a": STRING | {"pattern": r"\S", "maxLength": 500}},
+        {"a": STRING} | {f"p{number}": STRING for number in range(900)},
+    ],
+    ids=["length", "pattern and length", "many optional"],
+)
+def test_unquoted_arguments_can_be_enforced_on_a_real_vocabulary(real_tokenizer, properties):
+    tokenizer, grammars = real_tokenizer
+    constraint = grammars.constraint(parser_config(CODER, [Tool("f", "", {"properties": properties})]).grammar, "")
+    for token in tokenizer.encode(xml_call("The quick brown fox jumps over the lazy dog. " * 4), False):
+        assert constraint.allowed_tokens().any()
+        assert constraint.accept(token)

@@ -114,7 +114,8 @@ def estimate(spec: Spec, model: Resolution) -> Footprint:
 
 def proxy(spec: Spec) -> Footprint:
     """Return the footprint of a server that only forwards requests to an upstream."""
-    process = Footprint(_PROXY_PROCESS_BYTES, True, fetch_memory=0, disk=0, cores=0, context_length=None)
+    memory = _PROXY_PROCESS_BYTES + spec.responses.extra_memory_bytes
+    process = Footprint(memory, True, fetch_memory=0, disk=0, cores=0, context_length=None)
     return _with_requests(process, spec, process.memory, gpu=False)
 
 
@@ -130,7 +131,7 @@ def sidecar_engine(spec: Spec, model: Resolution) -> Footprint:
 
 def _with_requests(footprint: Footprint, spec: Spec, other_bytes: int, gpu: bool) -> Footprint:
     """Add the memory for stored responses and open requests. Under the user's limit, requests get what is left."""
-    stored = spec.responses.memory_bytes
+    stored = spec.responses.memory_bytes - spec.responses.extra_memory_bytes  # The footprint has the rest.
     default = request_budget.default_budget(gpu)
     limit = _memory_limit(spec)
     budget = default if limit == _NO_LIMIT else request_budget.budget_within(limit, other_bytes + stored)
@@ -164,6 +165,8 @@ def estimate_engine(spec: Spec, model: Resolution, share: float = 1) -> Footprin
     parks = generates and not spec.sidecar
     if parks:
         base_bytes += parking.memory_bytes(spec)
+    if share == 1 and not spec.sidecar:
+        base_bytes += spec.responses.extra_memory_bytes
 
     # On a GPU, or with incomplete headers, the engine adapts to the memory that it finds, so no minimum is known.
     if gpu:
@@ -218,7 +221,7 @@ def sharded(spec: Spec, model: Resolution) -> tuple[Footprint, Footprint]:
 
     # The head downloads and converts the whole model, so it needs the disk and the fetch memory of an unsharded pod.
     unsharded = estimate_engine(spec.model_copy(update={"resources": Resources()}), model)
-    head_memory = _head_memory(spec, model.architecture, weight_bytes)
+    head_memory = _head_memory(spec, model.architecture, weight_bytes) + spec.responses.extra_memory_bytes
     head = replace(unsharded, memory=head_memory, cores=1, wanted_cores=1, context_length=worker.context_length)
     return _with_requests(head, spec, head_memory, gpu=False), replace(worker, disk=worker_disk)
 

@@ -6,6 +6,8 @@ from modelserver_core.spec.backends import KeyRef
 from modelserver_core.spec.quantity import Quantity, parse_quantity
 from modelserver_core.spec.schema import Schema
 
+_DEFAULT_SIZE_IN_MEMORY = "32Mi"
+
 
 class RedisStoreSpec(Schema):
     """A Redis or Valkey database."""
@@ -32,10 +34,15 @@ class Responses(Schema):
 
     @property
     def max_bytes(self) -> int:
-        default = "1Gi" if self.redis else "32Mi"
+        default = "1Gi" if self.redis else _DEFAULT_SIZE_IN_MEMORY
         return int(parse_quantity(default if self.max_size is None else self.max_size))
 
     @property
     def memory_bytes(self) -> int:
         """What the store takes of a replica's memory."""
         return 0 if self.redis else self.max_bytes
+
+    @property
+    def extra_memory_bytes(self) -> int:
+        """The part of that beyond the default size, which does not fit into the headroom of a memory limit."""
+        return max(0, self.memory_bytes - int(parse_quantity(_DEFAULT_SIZE_IN_MEMORY)))

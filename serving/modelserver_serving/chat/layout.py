@@ -105,10 +105,14 @@ def _bare_starts(reply_format: Format) -> list[CallStart]:
     return [CallStart(reply_format.bare_opener, "", is_bare=True)] if reply_format.bare_opener else []
 
 
-def _reasoning(reply_format: Format, has_tools: bool, may_end: bool) -> State:
-    """Some models call a tool without closing their reasoning. A mere mention of the opener there starts no call."""
+def call_in_reasoning(reply_format: Format) -> str:
+    """Return the pattern that begins a call in unclosed reasoning. A mere mention of the opener does not."""
     trigger, before_name, _ = _after_opener(reply_format)
-    call_starts = [CallStart(trigger + before_name, "")] if has_tools else []
+    return trigger + before_name
+
+
+def _reasoning(reply_format: Format, has_tools: bool, may_end: bool) -> State:
+    call_starts = [CallStart(call_in_reasoning(reply_format), "")] if has_tools else []
     return State("reasoning", [Transition(reply_format.reasoning_closer, "reasoned")], call_starts, may_end=may_end)
 
 

@@ -9,7 +9,7 @@ import msgspec
 
 from modelserver_serving.chat.formats.format import Format
 from modelserver_serving.chat.grammars.reply import answer_schema, json_grammar, reply_grammar
-from modelserver_serving.chat.layout import StateName, constrained_layout, free_layout
+from modelserver_serving.chat.layout import StateName, call_in_reasoning, constrained_layout, free_layout
 from modelserver_serving.chat.parsers.marked import MarkedSplitter
 from modelserver_serving.chat.parsers.splitter import Splitter, VerbatimSplitter
 from modelserver_serving.chat.request import REASONING_BUDGETS, Conversation
@@ -80,7 +80,8 @@ class ReplyPlan:
         grammar = None
         if needs_grammar:
             text = reply_grammar(layout, self.first_state, reply_format, tools, answer)
-            grammar = Grammar(text, markers, has_free_text=not conversation.is_constrained)
+            optional_call = reply_format.opener if tools and answer is not None else ""
+            grammar = Grammar(text, markers, has_free_text=not conversation.is_constrained, optional_call=optional_call)
         new_splitter = partial(MarkedSplitter, layout, self.first_state, reply_format.calls, tools, self._max_calls())
         config = OutputParserConfig(new_splitter, grammar, markers=markers)
         if not conversation.is_constrained:
@@ -113,7 +114,7 @@ class ReplyPlan:
             tokens=self.reasoning_budget,
             opener="" if self.first_state == "reasoning" else reply_format.reasoning_opener,
             closer=reply_format.reasoning_closer,
-            call_opener=reply_format.opener if has_tools else "",
+            call_start=call_in_reasoning(reply_format) if has_tools else "",
             markers=self._markers(has_grammar=True),
         )
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from modelserver_serving.engine.grammar_vocabulary import GrammarVocabulary
 from modelserver_serving.engine.messages import Grammar
 from modelserver_serving.engine.sampling import NoTokenPossibleError
-from modelserver_serving.runners.interface import InvalidInputError, Tokenizer
+from modelserver_serving.runners.interface import Floats, InvalidInputError, Tokenizer
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
@@ -33,10 +33,11 @@ class _CompiledGrammar(NamedTuple):
 class GrammarConstraint:
     """One generation's position in a grammar."""
 
-    def __init__(self, matcher: "LLMatcher", vocabulary: GrammarVocabulary, has_free_text: bool) -> None:
+    def __init__(self, matcher: "LLMatcher", vocabulary: GrammarVocabulary, grammar: Grammar) -> None:
         self._matcher = matcher
         self._vocabulary = vocabulary
-        self._has_free_text = has_free_text
+        self._has_free_text = grammar.has_free_text
+        self._optional_call = grammar.optional_call
 
     def allowed_tokens(self) -> NDArray[np.bool_]:
         """Return a mask over the vocabulary of the tokens that may come next."""
@@ -47,6 +48,20 @@ class GrammarConstraint:
         if self._is_in_free_text:
             allowed[self._vocabulary.hidden_indexes] = True
         return allowed
+
+    def allowed_for(self, logits: Floats) -> NDArray[np.bool_]:
+        """Return the allowed tokens, without the start of a tool call if the model would rather write prose.
+
+        Such a model wants to answer. Left to choose between a call and a brace, it would often call tools for ever.
+        """
+        allowed = self.allowed_tokens()
+        if not self._optional_call or allowed[logits.argmax()]:
+            return allowed
+        opener = self._vocabulary(self._optional_call.encode())
+        if self._matcher.validate_tokens(opener) < len(opener):
+            return allowed
+        others = allowed & ~self._vocabulary.tokens_leading_to(self._optional_call)
+        return others if others.any() else allowed
 
     def forced_tokens(self) -> list[int]:
         """Return the tokens that must come next, up to the first choice."""
@@ -97,7 +112,7 @@ class GrammarCompiler:
             while len(self._cache) > 1 and self._is_over_capacity():
                 del self._cache[next(iter(self._cache))]
             matcher = compiled.matcher.deep_copy()
-        return GrammarConstraint(matcher, self.vocabulary(grammar.markers), grammar.has_free_text)
+        return GrammarConstraint(matcher, self.vocabulary(grammar.markers), grammar)
 
     def _is_over_capacity(self) -> bool:
         characters = sum(compiled.characters for compiled in self._cache.values())

@@ -5,14 +5,11 @@ A grammar can then say `<tool_call>`, whether the model has one control token fo
 
 import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import NDArray
 
 from modelserver_serving.runners.interface import Tokenizer
-
-if TYPE_CHECKING:
-    pass
 
 # SentencePiece puts a space before every text, which tokenizing it behind this avoids.
 _ANCHOR = "\x02"
@@ -37,6 +34,7 @@ class GrammarVocabulary:
         self.special_token_ids = sorted({*self.hidden, *vocabulary.end})
 
         self._tokenizer = tokenizer
+        self._leading_tokens: dict[str, NDArray[np.bool_]] = {}
         self._special = frozenset(self.special_token_ids)
         self._anchor = tokenizer.encode(_ANCHOR, False)
         self._markers = {self.tokens[token]: token for token in visible if token not in self._special}
@@ -53,6 +51,15 @@ class GrammarVocabulary:
             elif part:
                 tokens += self._encode(part)
         return tokens
+
+    def tokens_leading_to(self, marker: str) -> NDArray[np.bool_]:
+        """Return a mask of the tokens with which the marker, or whitespace before it, can begin."""
+        if marker not in self._leading_tokens:
+            text = marker.encode()
+            starts = [text.startswith(piece.lstrip()[: len(text)]) for piece in self.tokens]
+            mask = self._leading_tokens[marker] = np.array(starts)
+            mask[self.special_token_ids] = False
+        return self._leading_tokens[marker]
 
     def _encode(self, text: bytes) -> list[int]:
         decoded = text.decode(errors="ignore")

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from modelserver_serving.engine.grammar import GrammarCompiler
 from modelserver_serving.engine.messages import Generate
 from modelserver_serving.engine.reasoning_limit import ReasoningWatch
+from modelserver_serving.runners.interface import Floats
 
 
 class Guide:
@@ -36,9 +37,9 @@ class Guide:
         """The next token, if there is no choice."""
         return self._forced[0] if self._forced else None
 
-    def allowed_tokens(self) -> NDArray[np.bool_] | None:
+    def allowed_tokens(self, logits: Floats) -> NDArray[np.bool_] | None:
         """Return a mask over the vocabulary, or None if any token may come next."""
-        return self._constraint.allowed_tokens() if self._constraint else None
+        return self._constraint.allowed_for(logits) if self._constraint else None
 
     def accept(self, token: int) -> None:
         if self._constraint:

@@ -125,7 +125,7 @@ class Job:
             return self._sampler.prepare_draws(logits, draft_tokens)
         try:
             # The grammar's mask after a draft token is worth computing only once that token has been accepted.
-            return self._sampler.prepare_draws(logits[:1], [], self._guide.allowed_tokens())
+            return self._sampler.prepare_draws(logits[:1], [], self._guide.allowed_tokens(logits[0]))
         except NoTokenPossibleError:
             return []
 
@@ -183,7 +183,7 @@ class Job:
             return self._forced_token
         if presampled != NO_TOKEN:
             return presampled
-        return self._sampler.sample(row, self._guide.allowed_tokens() if self._guide else None)
+        return self._sampler.sample(row, self._guide.allowed_tokens(row) if self._guide else None)
 
     def _append(self, token: int, logprobs: Score | None) -> Iterator[Event]:
         """Make `token` part of the output, and finish the job if it is the last."""

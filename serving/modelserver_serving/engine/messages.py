@@ -53,6 +53,8 @@ class Grammar(msgspec.Struct, frozen=True):
     has_free_text: bool = False
     """Whether it allows any text outside tool calls."""
     is_gbnf: bool = False
+    optional_call: str = ""
+    """The opener of a tool call, if the model has the choice between that and a JSON answer."""
 
 
 class ReasoningLimit(msgspec.Struct, frozen=True):
@@ -62,8 +64,8 @@ class ReasoningLimit(msgspec.Struct, frozen=True):
     opener: str
     """Empty if the prompt has opened the reasoning."""
     closer: str
-    call_opener: str = ""
-    """Ends the reasoning too."""
+    call_start: str = ""
+    """The pattern that begins a tool call, which ends the reasoning too."""
     markers: tuple[str, ...] = ()
     """As in `Grammar`."""
 

@@ -98,7 +98,8 @@ def main(descriptor: str, backend: str, path: str, source: str, workers_json: st
     try:
         workers = tuple(ShardWorker(*fields) for fields in json.loads(workers_json))
         budget = measure(spec)
-        budget = replace(budget, workers=workers, memory=max(0, budget.memory - parking.memory_bytes(spec)))
+        reserved = parking.memory_bytes(spec) + spec.responses.extra_memory_bytes
+        budget = replace(budget, workers=workers, memory=max(0, budget.memory - reserved))
         # llama_cpp's high-level API is never used, and takes ten times as long to import as its bindings.
         sys.modules.setdefault("llama_cpp.llama", ModuleType("llama_cpp.llama"))
         load = importlib.import_module(_BACKENDS[backend]).load

@@ -1,10 +1,14 @@
 """Closes a model's reasoning once it has used its budget."""
 
 import codecs
+import re
 from collections.abc import Sequence
 from typing import Literal
 
 from modelserver_serving.engine.messages import ReasoningLimit
+
+# More than any marker, or the start of a call, takes.
+_RECENT_CHARACTERS = 200
 
 
 class ReasoningWatch:
@@ -21,8 +25,13 @@ class ReasoningWatch:
     @property
     def is_spent(self) -> bool:
         """Whether the closer must come now. It never comes in the middle of a character."""
-        is_over_budget = self._limit.tokens is not None and self._count >= self._limit.tokens
-        return self._phase == "reasoning" and is_over_budget and not self._decoder.getstate()[0]
+        budget = self._limit.tokens
+        if self._phase != "reasoning" or budget is None or self._count < budget or self._decoder.getstate()[0]:
+            return False
+        # A model that has begun the closer by itself gets the few tokens that it needs to finish.
+        closer = self._limit.closer
+        has_begun = self._count > 0 and any(self._recent_text.endswith(closer[:end]) for end in range(1, len(closer)))
+        return not has_begun or self._count >= budget + len(closer)
 
     def accept(self, token: int) -> None:
         if self._phase == "after":
@@ -37,6 +46,6 @@ class ReasoningWatch:
                 self._phase = "after"
         else:
             self._count += 1
-            if limit.closer in text or (limit.call_opener and limit.call_opener in text):
+            if limit.closer in text or (limit.call_start and re.search(limit.call_start, text)):
                 self._phase = "after"
-        self._recent_text = text[-max(map(len, (limit.opener, limit.closer, limit.call_opener))) :]
+        self._recent_text = text[-_RECENT_CHARACTERS:]

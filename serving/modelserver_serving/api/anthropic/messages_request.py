@@ -173,6 +173,9 @@ class CountTokensRequest(RequestSchema):
     def to_conversation(self) -> Conversation:
         if self.mcp_servers or self.container:
             raise unsupported("Running tools on the server")
+        tools = [tool.to_tool() for tool in self.tools if not tool.type.startswith(_HOSTED_TOOL_TYPES)]
+        if self.tools and not tools:  # The request is for a search, and an answer without one would be made up.
+            raise unsupported(f"A tool of type {self.tools[0].type}")
         messages = []
         if system_prompt := _system_prompt(self.system):
             messages.append(Message("system", system_prompt))
@@ -185,7 +188,7 @@ class CountTokensRequest(RequestSchema):
         variables = {"enable_thinking": self.wants_thinking} | reasoning_variables(effort)
         return Conversation(
             messages=messages,
-            tools=[tool.to_tool() for tool in self.tools if not tool.type.startswith(_HOSTED_TOOL_TYPES)],
+            tools=tools,
             tool_choice=self.tool_choice.to_tool_choice(),
             json_schema=output_format.schema_ if output_format else None,
             template_variables=variables | self.chat_template_kwargs,

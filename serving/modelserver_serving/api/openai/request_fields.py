@@ -84,7 +84,7 @@ class SamplingFields(RequestSchema):
     def _refuse_foreign_constraints(cls, value: Any) -> Any:
         """An unknown field is ignored, but a client that sends one of these relies on the form of the answer."""
         for name in cls.refused_constraints:
-            if isinstance(value, dict) and value.get(name) is not None:
+            if isinstance(value, dict) and value.get(name) not in (None, {"type": "text"}):
                 raise PydanticCustomError("unsupported", _NO_SUCH_CONSTRAINT, {"name": name})
         return value
 

@@ -16,11 +16,19 @@ _WITH_FIGURES = (
     re.compile(rf"input \({_COUNT} tokens\) is longer than the model's context length \({_LIMIT}"),  # SGLang
 )
 _ERROR_CODES = (b'"context_length_exceeded"', b'"exceed_context_size_error"')
-_WORDS = ("prompt is too long", "maximum context length", "exceeds the context window", "exceeds the maximum number of")
+_WORDS = (
+    "prompt is too long",
+    "maximum context length",
+    "exceeds the context window",
+    "exceeds the maximum number of tokens",
+)
+_REQUESTED_IN_ALL = re.compile(rf"context length is {_LIMIT} tokens.*\({_COUNT} (?:in the messages|in your prompt)")
 
 
 def overflow_error(body: bytes, message: str) -> RequestError | None:
     """Return the client's error if an upstream's error says that the prompt is too long. `message` is redacted."""
+    if (match := _REQUESTED_IN_ALL.search(message)) and int(match["count"]) < int(match["limit"]):
+        return None  # The prompt fits, and `max_tokens` is what must shrink.
     for pattern in _WITH_FIGURES:
         # Some of these messages name the requested output first, which is no count of the prompt.
         if (match := pattern.search(message)) and int(match["count"]) >= int(match["limit"]):

@@ -122,6 +122,8 @@ def _template_fields(conversation: Conversation, spec: Spec) -> Json:
         enable_thinking = variables.pop("enable_thinking", None)
         template_effort = variables.pop("reasoning_effort", None)
         effort = conversation.effort or template_effort
+        if effort == "max":  # Anthropic's word, which most providers reject.
+            effort = "high"
         if effort or enable_thinking:
             fields["reasoning_effort"] = effort or "medium"
     if variables:

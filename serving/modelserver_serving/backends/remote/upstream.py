@@ -68,8 +68,8 @@ class UpstreamClient:
         self._task = "generate" if spec.task == "auto" else spec.task
         self._secrets = secrets
         self._session = session
-        self._adaptations: dict[str, tuple[Adaptation, ...]] = {}
-        """By model: those with which a request has succeeded."""
+        self._adaptations: dict[tuple[str, bool], tuple[Adaptation, ...]] = {}
+        """Those with which a request has succeeded, by its model and whether it had tools."""
 
     @property
     def takes_cache_salt(self) -> bool:
@@ -172,7 +172,8 @@ class UpstreamClient:
         the response inside the block becomes an UpstreamError too.
         """
         model = body["model"]
-        adaptations = self._adaptations.get(model, ())
+        kind = (model, "tools" in body)  # Some models refuse an effort only beside tools.
+        adaptations = self._adaptations.get(kind, ())
         while True:
             sent = adapted(body, adaptations)
             async with self._request("POST", path, msgspec.json.encode(sent), read_timeout) as response:
@@ -184,7 +185,7 @@ class UpstreamClient:
                         raise
                     adaptations += (adaptation,)
                     continue
-                self._adaptations[model] = adaptations
+                self._adaptations[kind] = adaptations
                 yield response
                 return
 

@@ -139,4 +139,7 @@ def error_message(body: bytes) -> str:
             value = value.get(step, value)
         elif isinstance(value, list) and value and step == 0:
             value = value[0]
+    if isinstance(value, list) and value and isinstance(value[0], dict) and "msg" in value[0]:
+        # Pydantic's errors, as Mistral and FastAPI send them. Their `input` would repeat the prompt.
+        return f"{value[0]['msg']}: {value[0].get('loc')}"
     return value if isinstance(value, str) else _NO_REASON

@@ -82,7 +82,7 @@ class _Builder(ABC):
         for keyword in ("minProperties", "maxProperties"):
             if keyword in option:
                 self._skip(keyword)
-        properties = self._in_order(listed_properties(option))
+        properties = self._as_written(listed_properties(option))
         required = set(option.get("required", ()))
         members = []
         for key, schema in properties.items():
@@ -102,6 +102,8 @@ class _Builder(ABC):
 
     def key(self, key: str) -> str:
         """Return the pattern for a listed key."""
+        if not key or "=" in key or "\n" in key:  # Without quotes, the parser could not tell where it ends.
+            raise TooComplexError
         return re.escape(key)
 
     @abstractmethod
@@ -118,7 +120,8 @@ class _Builder(ABC):
             parts.append("~" + lexeme("|".join(taken)))
         return self._member(self._rules.terminal(" & ".join(dict.fromkeys(parts))), schema)
 
-    def _in_order(self, properties: dict[str, Json]) -> dict[str, Json]:
+    def _as_written(self, properties: dict[str, Json]) -> dict[str, Json]:
+        """Return an object's properties as this notation can write them."""
         return properties
 
     def _options(self, schema: Json) -> list[Json]:
@@ -204,7 +207,7 @@ class _GemmaBuilder(_Builder):
         text = self._rules.choice([custom_input.as_written(definition)])
         return f'{key} ":" {literal(self._quote)} {text} {literal(self._quote)}'
 
-    def _in_order(self, properties: dict[str, Json]) -> dict[str, Json]:
+    def _as_written(self, properties: dict[str, Json]) -> dict[str, Json]:
         """The template sorts keys, so the model does too."""
         return {key: properties[key] for key in sorted(properties, key=str.lower)}
 
@@ -266,12 +269,27 @@ class _TaggedBuilder(_Builder):
     def __init__(self, rules: Rules, tool: EnforcedTool, tags: TaggedArguments) -> None:
         super().__init__(rules, tool)
         self._tags = tags
+        self._enforced = tool
         self._value_closer = lexeme(f"(?:{re.escape(tags.line_break)})?{re.escape(tags.value_closer)}")
 
     def custom_member(self, key: str, definition: str) -> str:
         text = self._rules.choice([custom_input.as_written(definition)])
         closer = literal(self._tags.line_break + self._tags.value_closer)
         return f"{self._opening_tag(key, 'string')} {text} {closer}"
+
+    def _as_written(self, properties: dict[str, Json]) -> dict[str, Json]:
+        """The parser types a value by its key alone, even if the arguments' alternatives disagree about that key."""
+        if self._tags.type_labels or len(self._enforced.objects) == 1:
+            return properties
+        written = dict(properties)
+        for key, schema in properties.items():
+            options = self._enforced.argument_options(key)
+            types = {option.get("type") for option in options}
+            own_types = {option.get("type") for option in self._options(schema)}
+            if own_types and own_types != types and types & {"string", None}:
+                self._skip(f"anyOf, with several types for {key}")
+                written[key] = {"anyOf": options}
+        return written
 
     def _member(self, key: str, schema: Json) -> str:
         options = self._options(schema)
@@ -284,7 +302,8 @@ class _TaggedBuilder(_Builder):
     def _opening_tag(self, key: str, type_name: str) -> str:
         tags = self._tags
         after_key = tags.after_key.replace("TYPE", tags.type_labels.get(type_name, ""))
-        return self._rules.terminal(f"{lexeme(tags.before_key)} {key} {lexeme(after_key)}")
+        # All keys share the first lexeme, or else hundreds of them would exhaust llguidance's lexer.
+        return f"{lexeme(tags.before_key)} {self._rules.terminal(f'{key} {lexeme(after_key)}')}"
 
     def _value(self, options: list[Json]) -> str:
         """Return the rule for a value and its closer. It offers only what the parser will give the right type."""

@@ -17,12 +17,23 @@ def raw_string(rules: Rules, option: Json, closer: str, line_break: str = "", ne
         # Any text includes the line break, and the parser drops it.
         body = " & ".join([lexeme(ANY_TEXT), *exclusions])
         return rules.lazy(rules.terminal(f"({body}) {lexeme(re.escape(closer))}"))
-    exclusions.append("~" + lexeme(ANY_TEXT + re.escape(closer) + ANY_TEXT))
+    limits.append(lexeme(_text_without(closer)))
     return rules.terminal(f"({' & '.join(limits + exclusions)}) {lexeme(re.escape(line_break + closer))}")
 
 
 def is_any_string(option: Json) -> bool:
     return option["type"] == "string" and not _patterns(option)
+
+
+def _text_without(closer: str) -> str:
+    """Return a pattern for text that lacks the closer. With `~` beside a long count, llguidance's lexer gives up."""
+    first = re.escape(closer[0])
+    # If the first character comes again, the part before that is what the text must lack.
+    *middle, last = list(closer[1:].partition(closer[0])[0])
+    after_first = f"(?:[^{first}{re.escape(last)}][^{first}]*)?"
+    for character in map(re.escape, reversed(middle)):
+        after_first = f"(?:[^{first}{character}][^{first}]*|{character}{after_first})?"
+    return f"[^{first}]*(?:{first}{after_first})*"
 
 
 def _patterns(option: Json) -> list[str]:

@@ -21,9 +21,9 @@ def check_tool_schemas(conversation: Conversation) -> bool:
     try:
         check_schemas([*answer_schemas, *(tool.parameters for tool in tools)])
     except RequestError:
-        if conversation.is_constrained:
+        if conversation.tool_choice.mode == "required":
             raise
-        check_schemas(tool.parameters for tool in tools if tool.strict)
+        check_schemas([*answer_schemas, *(tool.parameters for tool in tools if tool.strict)])
         return False
     return True
 

@@ -90,6 +90,14 @@ def test_parking_in_memory_is_added_to_the_memory_and_takes_no_disk():
     assert 2 * GIB <= parse_quantity(in_memory.limits["memory"]) - parse_quantity(off.limits["memory"]) < 2.3 * GIB
 
 
+def test_large_response_store_is_added_to_the_memory_or_takes_its_room_from_the_users_limit():
+    usual, large = (plan_for(resolved(responses=settings)).sizing for settings in ({}, {"maxSize": "1056Mi"}))
+    assert GIB <= parse_quantity(large.limits["memory"]) - parse_quantity(usual.limits["memory"]) < 1.2 * GIB
+    limited = {"resources": {"limits": {"memory": usual.limits["memory"]}}}
+    assert plan_for(resolved(**limited)).blocking_problem is None
+    assert plan_for(resolved(**limited, responses={"maxSize": "20Gi"})).blocking_problem.reason == "InsufficientMemory"
+
+
 def test_password_of_the_response_store_is_mounted_in_the_server():
     pod = template(responses={"redis": {"url": "redis://valkey", "secretRef": {"name": "database"}}})["spec"]
     assert any(mount["mountPath"].endswith("/database") for mount in pod["containers"][0]["volumeMounts"])
