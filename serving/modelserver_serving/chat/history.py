@@ -23,6 +23,7 @@ Its result comes back between <tool_response> and </tool_response>."""
 # Turns for templates that insist on them. They have text, since some of those also reject an empty message.
 _FILLER_GREETING = Message("user", "Hello.")
 _FILLER_ANSWER = Message("assistant", "Understood.")
+_FILLER_RESULT = "No result."
 
 
 def template_tools(tools: Sequence[Tool], tool_format: Format) -> list[Json]:
@@ -55,7 +56,7 @@ def template_messages(
     if all(message.role != "user" for message in turns) and template.needs_a_user_turn:
         turns.insert(1 if system_prompt else 0, _FILLER_GREETING)
 
-    turns = list(merge_same_roles(turns))
+    turns = list(_with_missing_results(merge_same_roles(turns)))
     has_parallel_calls = any(len(message.calls) > 1 for message in turns)
     if has_parallel_calls and not template.supports_parallel_calls:
         turns = list(_serialize_parallel_calls(turns))
@@ -124,6 +125,19 @@ def merge_same_roles(messages: Iterable[Message]) -> Iterator[Message]:
             reasoning = _join_paragraphs(message.reasoning for message in run)
             calls = [call for message in run for call in message.calls]
             yield Message(role, content, reasoning, calls)
+
+
+def _with_missing_results(messages: Iterable[Message]) -> Iterator[Message]:
+    """Where only some of a message's calls have results, add the others. Templates pair the two by their position."""
+    calls: Sequence[ToolCall] = ()
+    for are_results, group in groupby(messages, lambda message: message.role == "tool"):
+        run = list(group)
+        results = {message.call_id: message for message in run}
+        if not are_results:
+            calls = run[-1].calls
+        elif len(results) == len(run) and results.keys() < {call.id for call in calls}:
+            run = [results.get(call.id) or Message("tool", _FILLER_RESULT, call_id=call.id) for call in calls]
+        yield from run
 
 
 def _serialize_parallel_calls(messages: Sequence[Message]) -> Iterator[Message]:
