@@ -119,4 +119,4 @@ def test_reranker_that_llama_cpp_would_score_wrongly_is_refused():
 
 def test_dimensions_shortens_vectors_as_sentence_transformers_does(embedder, reference):
     expected = reference.encode(["A short text."], truncate_dim=64, normalize_embeddings=True)
-    assert np.abs(embed(embedder, ["A short text."], dimensions=64) - expected).max() < 0.01
+    assert np.abs(embed(embedder, ["A short text."], dimensions=64, encoding_format="float") - expected).max() < 0.01

@@ -42,7 +42,7 @@ class ScriptedJob(Job):
         self.reply = reply
         self.rows = []
 
-    def _sample(self, row):
+    def _choose(self, row):
         self.rows.append(row.copy())
         return self.reply[len(self.rows) - 1]
 
@@ -65,7 +65,7 @@ class Served:
     def chat(self, messages, reply):
         """Generate `reply`, and check its logits. Return the parsed answer, the prompt, and how much was cached."""
         tokenizer = self.model.tokenizer
-        parts, parser_config = Prompter(self._vocabulary, self.spec).prompt(Conversation(messages, TOOLS))
+        parts, plan = Prompter(self._vocabulary, self.spec).prompt(Conversation(messages, TOOLS))
         job = ScriptedJob(encode_parts(tokenizer, parts, False), tokenizer.encode(reply, False), self._vocabulary)
         self._scheduler.add(job)
         events = []
@@ -76,7 +76,7 @@ class Served:
         assert len(job.rows) == len(job.reply)
         self._check_logits(job)
 
-        decoder = Decoder(TokenBytes(self._vocabulary), parser_config, stops=())
+        decoder = Decoder(TokenBytes(self._vocabulary), plan.parser_config({}), stops=())
         answer = Answer()
         for token in job.reply:
             answer.pieces += decoder.push(token)
@@ -97,10 +97,12 @@ def test_tool_call_and_its_answer_have_the_logits_of_the_plain_forward_pass(fami
     assert served.resolution.resolved.backend == backend
 
     answer, _, _ = served.chat([QUESTION], family.call + family.end_token)
-    [(name, arguments)] = answer.calls()
-    assert (name, json.loads(arguments), answer.joined("text")) == ("weather", {"city": "Oslo"}, "")
+    [made] = answer.calls()
+    assert (made.name, json.loads(made.arguments), answer.joined("text")) == ("weather", {"city": "Oslo"}, "")
 
-    call = Message("assistant", reasoning=answer.joined("reasoning"), calls=[ToolCall(name, {"city": "Oslo"}, "c1")])
+    call = Message(
+        "assistant", reasoning=answer.joined("reasoning"), calls=[ToolCall("weather", {"city": "Oslo"}, "c1")]
+    )
     history = [QUESTION, call, Message("tool", "Minus nine.", call_id="c1")]
     answer, prompt, cached_tokens = served.chat(history, family.answer_start + "Yes." + family.end_token)
     assert answer.joined("text") == "Yes."

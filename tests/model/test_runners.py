@@ -163,7 +163,7 @@ def test_restored_conversation_goes_on_as_if_it_had_never_left(subject, monkeypa
         return
     # A tiny model computes so quickly that parking would never pay.
     monkeypatch.setattr(CostModel, "prefill_seconds", lambda self, tokens: tokens)
-    monkeypatch.setattr(parking, "MIN_PARKED_TOKENS", 32)
+    monkeypatch.setattr(parking, "MIN_PARKED_TOKENS", 16)
     parked = parking.Parking(runner, 2**30, memory_buffer)
     scheduler = Scheduler(runner, speculate=False, kernels=subject.kernels, parking=parked)
     [first], _ = generate(subject, scheduler, [subject.encode(TEXT)], 4)
