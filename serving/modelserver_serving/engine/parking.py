@@ -43,7 +43,6 @@ class Parking:
         allocate: Callable[[int], Bytes],
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
-        self.parked_tokens = 0
         self.restored_tokens = 0
         self._saver = saver
         self._max_bytes = max_bytes
@@ -55,6 +54,10 @@ class Parking:
         self._restore_seconds_per_byte = _FIRST_SECONDS_PER_BYTE
         self._reader = ThreadPoolExecutor(1)
         self._has_warned = False
+
+    @property
+    def parked_tokens(self) -> int:
+        return sum(len(parked.tokens) for parked in self._sequences)
 
     def park(self, sequence: CachedSequence, cache: PrefixCache, costs: CostModel) -> None:
         """Save a sequence that is being evicted, if enough of it would otherwise be lost."""
@@ -83,7 +86,6 @@ class Parking:
             return
         if self._saver.save(sequence.id, sequence.cells, state):
             self._sequences.append(_ParkedSequence(sequence.scope, list(tokens), state))
-            self.parked_tokens += len(tokens)
         self._save_seconds_per_byte = (self._save_seconds_per_byte + (self._clock() - began) / size) / 2
 
     def restore(self, tokens: list[int], limit: int, scope: str, cache: PrefixCache, costs: CostModel) -> bool:
@@ -109,20 +111,19 @@ class Parking:
         self._restoring = parked
         is_restored = cache.adopt(parked.tokens, scope, lambda sequence: self._load(parked, sequence))
         self._restoring = None
-        self._drop(parked)
+        self._sequences.remove(parked)
         if is_restored:
             self.restored_tokens += length
         if is_restored and len(parked.tokens) - length >= MIN_PARKED_TOKENS:
             # The request only starts like it, so its own conversation may still come back.
             self._sequences.append(_ParkedSequence(scope, parked.tokens, parked.state))
-            self.parked_tokens += len(parked.tokens)
         return True
 
     def clear(self, only: Callable[[str, list[int]], bool]) -> None:
         """Drop the sequences for whose scope and tokens `only` is true."""
         for parked in list(self._sequences):
             if only(parked.scope, parked.tokens):
-                self._drop(parked)
+                self._sequences.remove(parked)
 
     def _match(self, tokens: list[int], limit: int, scope: str) -> tuple[_ParkedSequence | None, int]:
         """Return the sequence in `scope` of which the most can be reused, and how many tokens that is."""
@@ -144,7 +145,7 @@ class Parking:
         while used_bytes + size > self._max_bytes or len(self._sequences) >= _MAX_SEQUENCES:
             oldest = next(parked for parked in self._sequences if parked is not self._restoring)
             used_bytes -= oldest.state.size
-            self._drop(oldest)
+            self._sequences.remove(oldest)
         return True
 
     def _timed_read_ahead(self, state: Bytes) -> float:
@@ -159,7 +160,3 @@ class Parking:
         seconds = parked.reading.result() + self._clock() - began
         self._restore_seconds_per_byte = (self._restore_seconds_per_byte + seconds / parked.state.size) / 2
         return is_restored
-
-    def _drop(self, parked: _ParkedSequence) -> None:
-        self._sequences.remove(parked)
-        self.parked_tokens -= len(parked.tokens)

@@ -51,9 +51,9 @@ class Supervisor:
         self.ran_out_of_memory = asyncio.Event()
         self.restarts = 0
         self.cached_tokens = 0
+        """How much of the KV cache was in use at the last heartbeat."""
         self.parked_tokens = 0
         self.restored_tokens = 0
-        """How much of the KV cache was in use at the last heartbeat."""
         self.last_problem: Problem | None = None
         """Why the last engine process ended."""
         self._launcher = launcher

@@ -18,17 +18,15 @@ class MemoryStore:
         """By owner and by id, the least recently used first."""
         self._expiry_times: OrderedDict[tuple[str, str], float] = OrderedDict()
         self._bytes_by_owner: Counter[str] = Counter()
-        self._total_bytes = 0
 
     async def put(self, owner: str, response_id: str, record: Record) -> None:
         await self.delete(owner, response_id)
-        while self._total_bytes + record.size > self._max_bytes:
+        while self._bytes_by_owner.total() + record.size > self._max_bytes:
             [(largest_owner, _)] = self._bytes_by_owner.most_common(1)
             self._remove(largest_owner, next(iter(self._records[largest_owner])))
         self._records.setdefault(owner, OrderedDict())[response_id] = record
         self._expiry_times[owner, response_id] = self._clock() + self._ttl_seconds
         self._bytes_by_owner[owner] += record.size
-        self._total_bytes += record.size
 
     async def get(self, owner: str, response_id: str, part: Part) -> bytes | None:
         self._remove_expired()
@@ -59,6 +57,5 @@ class MemoryStore:
         size = self._records[owner].pop(response_id).size
         del self._expiry_times[owner, response_id]
         self._bytes_by_owner[owner] -= size
-        self._total_bytes -= size
         if not self._records[owner]:
             del self._records[owner], self._bytes_by_owner[owner]

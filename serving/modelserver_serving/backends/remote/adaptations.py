@@ -16,8 +16,8 @@ def _rename_token_limit(body: Json) -> Json:
     return {"max_completion_tokens" if name == "max_tokens" else name: value for name, value in body.items()}
 
 
-def _drop_effort(body: Json) -> Json:
-    return {name: value for name, value in body.items() if name != "reasoning_effort"}
+def _without(fields: Json, *names: str) -> Json:
+    return {name: value for name, value in fields.items() if name not in names}
 
 
 def _edit_answers(body: Json, edit: Callable[[Json], Json]) -> Json:
@@ -25,10 +25,6 @@ def _edit_answers(body: Json, edit: Callable[[Json], Json]) -> Json:
         return body
     messages = [edit(message) if message["role"] == "assistant" else message for message in body["messages"]]
     return body | {"messages": messages}
-
-
-def _drop_reasoning(message: Json) -> Json:
-    return {name: value for name, value in message.items() if name not in ("reasoning", "reasoning_content")}
 
 
 def _is_unknown_field(refusal: str) -> bool:
@@ -41,7 +37,7 @@ ADAPTATIONS = (
     # A model that does not reason. Agents send an effort whatever the model.
     Adaptation(
         lambda refusal: "reasoning_effort" in refusal and _is_unknown_field(refusal) and "value" not in refusal,
-        _drop_effort,
+        lambda body: _without(body, "reasoning_effort"),
     ),
     # DeepSeek needs the field even if the client has not kept the reasoning.
     Adaptation(
@@ -51,7 +47,7 @@ ADAPTATIONS = (
     # Others reject that same field.
     Adaptation(
         lambda refusal: "reasoning_content" in refusal and _is_unknown_field(refusal),
-        lambda body: _edit_answers(body, _drop_reasoning),
+        lambda body: _edit_answers(body, lambda message: _without(message, "reasoning", "reasoning_content")),
     ),
 )
 

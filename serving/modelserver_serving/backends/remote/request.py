@@ -13,7 +13,7 @@ import msgspec
 
 from modelserver_core.spec.resource import Spec
 from modelserver_serving.backends.base import Prompt
-from modelserver_serving.backends.remote.call_ids import from_client
+from modelserver_serving.backends.remote.call_ids import ProviderCall, from_client
 from modelserver_serving.chat.history import merge_same_roles
 from modelserver_serving.chat.request import Conversation, Message, Options, Tool, ToolCall, unsupported
 
@@ -156,15 +156,15 @@ def _message_json(message: Message, spec: Spec) -> Json:
         fields["reasoning_content"] = message.reasoning
         if spec.sidecar:
             fields["reasoning"] = message.reasoning  # vLLM's name for it.
+    at_provider = [from_client(call.id) for call in message.calls]
     if message.calls:
-        fields["tool_calls"] = [_tool_call_json(call) for call in message.calls]
-    if details := [detail for call in message.calls for detail in from_client(call.id).reasoning_details]:
+        fields["tool_calls"] = list(map(_tool_call_json, message.calls, at_provider))
+    if details := [detail for call in at_provider for detail in call.reasoning_details]:
         fields["reasoning_details"] = details
     return fields
 
 
-def _tool_call_json(call: ToolCall) -> Json:
-    at_provider = from_client(call.id)
+def _tool_call_json(call: ToolCall, at_provider: ProviderCall) -> Json:
     function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
     fields = {"id": at_provider.id, "type": "function", "function": function}
     if at_provider.extra_content is not None:

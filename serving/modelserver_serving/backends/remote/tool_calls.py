@@ -19,14 +19,12 @@ class _Call:
     parts: list[str] = field(default_factory=list)
     is_opened: bool = False
     sent_parts: int = 0
-    is_checked: bool = False
-    """Whether `has_whole_arguments` is up to date."""
-    has_whole_arguments: bool = False
+    has_whole_arguments: bool | None = None
+    """None until the parts so far have been checked."""
 
     def is_whole(self) -> bool:
-        if not self.is_checked:
-            self.is_checked = True
-            self.has_whole_arguments = bool(self.parts) and _is_json_object(self.parts)
+        if self.has_whole_arguments is None:
+            self.has_whole_arguments = _is_json_object(self.parts)
         return self.has_whole_arguments
 
 
@@ -71,7 +69,7 @@ class ToolCalls:
         # Anthropic's SDK fails on arguments that begin with whitespace alone.
         if part := (arguments if call.parts else arguments.lstrip()):
             call.parts.append(part)
-            call.is_checked = False
+            call.has_whole_arguments = None
 
         pieces: list[Piece] = []
         while len(call.parts) > 1 and call.name and self._position < len(self._calls):
