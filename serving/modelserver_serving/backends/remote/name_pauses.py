@@ -15,7 +15,7 @@ class NamePauses:
         self._failing_until: dict[str, float] = {}
 
     def back_off(self, name: str, seconds: float) -> None:
-        self._retry_at[name] = time.monotonic() + seconds
+        self._retry_at[name] = max(self.retry_at(name), time.monotonic() + seconds)
 
     def retry_at(self, name: str) -> float:
         """Return the monotonic time at which the name's last Retry-After ends."""
