@@ -51,6 +51,8 @@ class FakeApiServer:
         self.version = 100
         self.token = "Bearer first"
         self.error_status = None
+        self.failing_plural = None
+        """While set, only the requests for this resource get `error_status`."""
         self.missing_groups = set()
         self.requests = []
         """The verb, the plural and the namespace of each request that needs RBAC rights."""
@@ -101,6 +103,8 @@ class FakeApiServer:
 
     async def _handle(self, request):
         status = self.error_status if request.headers.get("Authorization") == self.token else 401
+        if self.failing_plural and not request.path.endswith(self.failing_plural):
+            status = None
         if status:
             self.rejected += 1
             return web.json_response({"kind": "Status", "code": status, "message": "Not now."}, status=status)
@@ -151,14 +155,15 @@ class FakeApiServer:
         return web.json_response({"metadata": metadata, "items": items[start:end]})
 
     async def _watch(self, request, kind, namespace):
+        # Before the first `await`, so that an outage which starts meanwhile ends this watch too.
+        watch = object()
+        self._watches.add(watch)
         response = web.StreamResponse()
         await response.prepare(request)
         version = int(request.query["resourceVersion"])
         if version < self._oldest_version:
             await response.write(b'{"type": "ERROR", "object": {"code": 410}}\n')
             return response
-        watch = object()
-        self._watches.add(watch)
         while watch in self._watches:
             for event in list(self._events):
                 if resource_version(event["object"]) > version and _matches(event["object"], kind, namespace):

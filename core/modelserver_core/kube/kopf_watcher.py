@@ -1,7 +1,7 @@
 """Runs kopf's list-watch loops in a thread, and passes what they see to the caller's event loop.
 
 kopf only watches: it adds no finalizer and writes nothing. It needs a thread and an event loop of its own, because on
-the main thread it takes over SIGTERM, and when it stops it cancels every task of its loop.
+the main thread it takes over SIGTERM, and stopping it means cancelling every task of its loop.
 """
 
 import asyncio
@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 
 RETRY_SECONDS = 1.0
 _STOP_SECONDS = 2
+_CANCEL_INTERVAL_SECONDS = 0.05
 
 _Report = Callable[[WatchEvent], None]
 
@@ -89,7 +90,8 @@ class KopfWatcher:
                 await sessions.enter_async_context(session)
                 return kopf.AiohttpSession(server=self._client.server, aiohttp_session=session)
 
-            await kopf.operator(
+            own_tasks = asyncio.all_tasks()
+            kopf_tasks = await kopf.spawn_tasks(
                 registry=registry,
                 settings=_kopf_settings(self._selectors),
                 standalone=True,
@@ -98,6 +100,11 @@ class KopfWatcher:
                 # kopf's own choice fails under a UID that has no user name.
                 identity=socket.gethostname(),  # type: ignore[arg-type]
             )
+            try:
+                ended, _ = await asyncio.wait(kopf_tasks, return_when=asyncio.FIRST_COMPLETED)
+                await asyncio.gather(*ended)
+            finally:
+                await _cancel_tasks(keep=own_tasks)
 
     def _event_handler(self, kind: str, report: _Report) -> Callable[..., Awaitable[None]]:
         async def handle(event: kopf.RawEvent, **_: Any) -> None:
@@ -110,6 +117,18 @@ class KopfWatcher:
             report(ObjectChanged(watch, item, is_deleted=event["type"] == "DELETED"))
 
         return handle
+
+
+async def _cancel_tasks(keep: set[asyncio.Task[Any]]) -> None:
+    """Cancel this event loop's other tasks, again and again until they have ended.
+
+    kopf's own shutdown cancels each task once. A watch that is open at that moment swallows the cancellation, and then
+    waits forever for a new login.
+    """
+    while tasks := asyncio.all_tasks() - keep:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks, timeout=_CANCEL_INTERVAL_SECONDS)
 
 
 class _NoDiffBase(kopf.DiffBaseStorage):

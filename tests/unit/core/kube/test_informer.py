@@ -72,6 +72,16 @@ async def test_cache_is_kept_through_an_outage_and_catches_up_after_it(server, s
         await until(lambda: services_in(cache) == ["added"])
 
 
+async def test_kopf_is_restarted_when_one_watch_fails_and_another_is_open(server):
+    async with synced_cache(server) as cache:
+        server.failing_plural = "services"
+        server.start_outage(400)
+        server.put(service("added"))
+        await until(lambda: server.rejected > 20)
+        server.end_outage()
+        await until(lambda: services_in(cache) == ["added"])
+
+
 async def test_cache_goes_back_with_an_etcd_that_was_restored_from_a_backup(server):
     server.put(service("a", generation=2))
     async with synced_cache(server) as cache:
