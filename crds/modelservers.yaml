@@ -97,14 +97,63 @@ spec:
                   has no such file, its safetensors are converted. Default, among several GGUF files: Q4_K_M, else
                   Q8_0.'
               task:
-                description: 'Whether the model generates text, computes embeddings or reranks documents. Default:
-                  auto, which detects the task from the model.'
+                description: 'Whether the model generates text, computes embeddings, reranks documents or transcribes
+                  speech. Default: auto, which detects the task from the model.'
                 enum:
                 - auto
                 - generate
                 - embed
                 - rerank
+                - transcribe
                 type: string
+              adapters:
+                description: LoRA adapters, which requests select by name. Running pods follow changes to this list.
+                items:
+                  description: A LoRA adapter of the model.
+                  properties:
+                    name:
+                      description: The name by which a request's `model` selects the adapter.
+                      maxLength: 128
+                      pattern: ^[A-Za-z0-9][A-Za-z0-9_.:-]*$
+                      type: string
+                    model:
+                      description: 'Where the adapter is, in any form that `spec.model` takes: a folder with PEFT''s
+                        `adapter_config.json` and `adapter_model.safetensors`, or a GGUF file. It is downloaded
+                        with the credentials in `download.secretRef`.'
+                      maxLength: 4096
+                      pattern: ^[ \t\r\n]*(?:hf://([A-Za-z0-9][A-Za-z0-9_.-]*/[A-Za-z0-9_][A-Za-z0-9_.-]*)(?:@([^/:\s]+))?(?::([A-Za-z0-9_][A-Za-z0-9_.-]*)|/([^\r\n]*))?|([A-Za-z0-9][A-Za-z0-9_.-]*/[A-Za-z0-9_][A-Za-z0-9_.-]*)(?::([A-Za-z0-9_][A-Za-z0-9_.-]*))?/?|(?:hf|huggingface)[.]co/[^/\s]+/[^\r\n]+|https?://(?:[^/@?#\s\[\]]+@)?(?:[A-Za-z0-9_.-]+|\[[0-9A-Fa-f:]+\])(?::[0-9]{1,5})?/[^\r\n]+|s3://([A-Za-z0-9][A-Za-z0-9_.-]*)(?:/([^\r\n]*))?|pvc://([a-z0-9](?:[a-z0-9.-]*[a-z0-9])?)(?:/([^\r\n]*))?|oci://(?:((?:[A-Za-z0-9_.-]+|\[[0-9A-Fa-f:]+\])(?::[0-9]{1,5})?)/)?([a-z0-9][a-z0-9_./-]*)(?::([A-Za-z0-9_][A-Za-z0-9_.-]*))?(?:@(sha256:[0-9a-f]{64}))?/?|(?:/|\./|\.\./|~/)[^\r\n]*)[
+                        \t\r\n]*$
+                      type: string
+                  required:
+                  - name
+                  - model
+                  type: object
+                maxItems: 64
+                type: array
+              images:
+                description: Settings for images in requests.
+                properties:
+                  enabled:
+                    description: 'Whether a model that can read images does so. If false, its image encoder is not
+                      loaded. Default: true.'
+                    type: boolean
+                  allowedHosts:
+                    description: 'The hosts from which an image''s http(s) address may be fetched: `cdn.example.com`,
+                      `minio:9000`, `*.example.com`, or `*` for any host with a public address. Default: none, so
+                      images must be sent in the request.'
+                    items:
+                      maxLength: 260
+                      pattern: ^(\*|((\*\.)?[A-Za-z0-9_][A-Za-z0-9_.-]*|\[[0-9A-Fa-f:]+\])(:[0-9]{1,5})?)$
+                      type: string
+                    maxItems: 256
+                    type: array
+                  maxPixels:
+                    description: 'A larger image is scaled down to this many pixels before the model''s own preprocessing.
+                      Default: 4194304.'
+                    maximum: 16777216
+                    minimum: 1024
+                    type: integer
+                type: object
               servedName:
                 maxLength: 253
                 minLength: 1
@@ -244,6 +293,10 @@ spec:
                   kernels:
                     description: 'Whether to use ModelServer''s own CPU kernels where they apply. If false, llama.cpp
                       uses its own kernels and NumPy does the sampling. Default: true.'
+                    type: boolean
+                  lora:
+                    description: 'Whether the pods can load `adapters`. If false, they run without the small container
+                      that fetches those. Default: true.'
                     type: boolean
                   parking:
                     description: Where idle conversations go when the KV cache is full, so that their next turn
@@ -1004,6 +1057,15 @@ spec:
               rule: '!has(self.quantization) || !has(self.backend) || self.backend != ''transformers'''
             - message: chatTemplate must be chatml, plain or Jinja text
               rule: '!has(self.chatTemplate) || self.chatTemplate in [''chatml'', ''plain''] || self.chatTemplate.contains(''{{'')'
+            - message: adapters need the llama-cpp or transformers backend, the task generate, and engine.lora
+              rule: '!has(self.adapters) || size(self.adapters) == 0 || !has(self.remote) && !has(self.sidecar)
+                && (!has(self.task) || self.task in [''auto'', ''generate'']) && (!has(self.engine) || !has(self.engine.lora)
+                || self.engine.lora)'
+            - message: two adapters have the same name
+              rule: '!has(self.adapters) || self.adapters.all(a, self.adapters.exists_one(b, b.name == a.name))'
+            - message: 'task: transcribe needs the transformers backend'
+              rule: '!has(self.task) || self.task != ''transcribe'' || !has(self.backend) || self.backend in [''auto'',
+                ''transformers'']'
           status:
             description: The state of the model, as the operator last observed it.
             properties:
@@ -1187,6 +1249,9 @@ spec:
                     type: string
                     description: The version that every replica serves, for sources other than Hugging Face. It
                       is an OCI image's digest, or else a digest of the files' sizes and versions.
+                  readsImages:
+                    type: boolean
+                    description: True if the model has an image encoder.
                 required:
                 - backend
                 type: object
@@ -1247,6 +1312,38 @@ spec:
                 required:
                 - replicas
                 type: object
+              adapters:
+                items:
+                  description: The state of one of `spec.adapters`.
+                  properties:
+                    name:
+                      description: The adapter's name.
+                      type: string
+                    state:
+                      description: 'Pending: no replica is ready. Loading: some ready replicas do not have it yet.
+                        Ready: all of them serve it. Failed: a replica cannot, and `reason` says why.'
+                      enum:
+                      - Pending
+                      - Loading
+                      - Ready
+                      - Failed
+                      type: string
+                    version:
+                      type: string
+                      description: The Hugging Face commit, or the digest, that every replica serves. Files on a
+                        volume have none.
+                    reason:
+                      type: string
+                      description: Why it has failed, as one CamelCase word.
+                    message:
+                      type: string
+                      description: A description of the cause, and how to fix it.
+                  required:
+                  - name
+                  - state
+                  type: object
+                type: array
+                description: The state of each of `spec.adapters`.
               shards:
                 items:
                   description: The range of layers that one worker holds.

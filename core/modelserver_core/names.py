@@ -31,6 +31,12 @@ KEYS_FOLDER: Final = "/etc/modelserver/keys"
 CACHE_FOLDER: Final = "/var/cache/modelserver"
 CLAIM_FOLDER: Final = "/mnt/modelserver"
 SECRETS_FOLDER: Final = "/etc/modelserver/secrets"
+ADAPTER_LIST_FILE: Final = "/etc/modelserver/adapters/adapters.json"
+ADAPTER_CLAIMS_FOLDER: Final = "/mnt/modelserver-adapters"
+ADAPTER_SYNC_FOLDER: Final = "/run/modelserver"
+"""Where the server sees the `sync-adapters` container's /tmp."""
+ADAPTER_SYNC_CONTAINER: Final = "sync-adapters"
+FETCHED_ADAPTERS_NAME: Final = "fetched-adapters.json"
 LINKS_FOLDER: Final = "/model"
 WORKER_PORT: Final = 50052
 HEAD_VARIABLE: Final = "MODELSERVER_HEAD"
@@ -83,6 +89,12 @@ def canary_label(name: str) -> str:
     """
     stem, _, suffix = canary_name(name).rpartition("-")
     return f"{stem}.{suffix}"
+
+
+def adapter_list_name(name: str) -> str:
+    """Return the name of the ConfigMap that lists a ModelServer's adapters."""
+    suffix = hashlib.sha256(name.encode()).hexdigest()[:8]
+    return f"{child_name(name)[:44].rstrip('-')}-adapters-{suffix}"
 
 
 def group_name(name: str, head_uid: str) -> str:

@@ -36,6 +36,7 @@ API_RESOURCES = {
     "NetworkPolicy": ApiResource("networking.k8s.io", "v1", "networkpolicies"),
     "Lease": ApiResource("coordination.k8s.io", "v1", "leases"),
     "PersistentVolumeClaim": ApiResource("", "v1", "persistentvolumeclaims"),
+    "ConfigMap": ApiResource("", "v1", "configmaps"),
     "Event": ApiResource("", "v1", "events"),
     "Secret": ApiResource("", "v1", "secrets"),
     "Service": ApiResource("", "v1", "services"),

@@ -7,7 +7,7 @@ from importlib import resources
 
 PATH = "/ui"
 # They are joined into one script in this order, so each may use what the earlier ones define.
-_SCRIPTS = ("api.js", "view.js", "chat.js", "tokens.js", "context.js", "page.js")
+_SCRIPTS = ("api.js", "view.js", "pictures.js", "chat.js", "tokens.js", "context.js", "page.js")
 
 
 def is_requested(path: str, accept: str) -> bool:

@@ -24,13 +24,20 @@ async function* streamedChunks(response) {
 setUpView("chat", async (input, output, signal) => {
   // "New chat" replaces `conversation`, and an answer that is still running must not land in the new one.
   const history = conversation;
-  const question = { role: "user", content: input.value };
+  const questionText = input.value;
+  const pictures = takePictures();
+  const question = { role: "user", content: questionText };
+  if (pictures.length > 0) {
+    const pictureParts = pictures.map((url) => ({ type: "image_url", image_url: { url } }));
+    question.content = [...pictureParts, { type: "text", text: questionText }];
+  }
   const messages = [...history, question];
   const systemPrompt = find("#system").value;
   if (systemPrompt) messages.unshift({ role: "system", content: systemPrompt });
 
   const turns = find("#turns");
-  const questionTurn = createElement("div", "turn user", question.content);
+  const questionTurn = createElement("div", "turn user", questionText);
+  questionTurn.prepend(...pictures.map(createPicture));
   const answerTurn = createElement("div", "turn assistant");
   const reasoning = createElement("span", "reasoning");
   const text = createElement("span");
@@ -59,7 +66,8 @@ setUpView("chat", async (input, output, signal) => {
       // A question that got no answer goes back into the input, to be sent again.
       questionTurn.remove();
       answerTurn.remove();
-      input.value ||= question.content;
+      input.value ||= questionText;
+      pictures.forEach(attachPicture);
     }
   }
 });

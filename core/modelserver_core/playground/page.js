@@ -22,6 +22,8 @@ tabs.forEach((tab, index) => {
   });
 });
 
+const labelOf = ({ id, parent }) => (parent ? `${id} (adapter of ${parent})` : id);
+
 let retryTimer;
 
 // Fills the model picker, and tries again until the server answers or asks for a key.
@@ -32,7 +34,7 @@ async function listModels() {
     const selectedId = picker.value;
     const response = await sendRequest("v1/models");
     const { data: models } = await response.json();
-    picker.replaceChildren(...models.map(({ id }) => new Option(id, id, false, id === selectedId)));
+    picker.replaceChildren(...models.map((model) => new Option(labelOf(model), model.id, false, model.id === selectedId)));
     showError(models.length > 0 ? "" : "No model is offered here yet.");
   } catch (error) {
     showError(error.message);

@@ -6,6 +6,7 @@ public POST route with no further change.
 
 from enum import Enum, auto, unique
 
+from modelserver_core.protocol.adapters import ADAPTERS_PATH
 from modelserver_core.protocol.checks import CHECK_PATH
 from modelserver_core.protocol.internal import ENGINE_PATH, GENERATE_PATH, LOAD_PATH
 
@@ -35,6 +36,8 @@ class Route(Enum):
     DELETE_RESPONSE = "DELETE", "/v1/responses/{id}", Exposure.PUBLIC
     EMBEDDINGS = "POST", "/v1/embeddings", Exposure.PUBLIC
     RERANK = "POST", "/v1/rerank", Exposure.PUBLIC
+    TRANSCRIPTIONS = "POST", "/v1/audio/transcriptions", Exposure.PUBLIC
+    TRANSLATIONS = "POST", "/v1/audio/translations", Exposure.PUBLIC
     MESSAGES = "POST", "/v1/messages", Exposure.PUBLIC
     COUNT_TOKENS = "POST", "/v1/messages/count_tokens", Exposure.PUBLIC
     LIST_MODELS = "GET", "/v1/models", Exposure.PUBLIC
@@ -50,6 +53,7 @@ class Route(Enum):
     GENERATE_WEBSOCKET = WEBSOCKET, "/ws/generate", Exposure.PUBLIC
     METRICS = "GET", "/metrics", Exposure.INTERNAL
     LOAD = "GET", LOAD_PATH, Exposure.INTERNAL
+    ADAPTERS = "GET", ADAPTERS_PATH, Exposure.INTERNAL
     ENGINE = "GET", ENGINE_PATH, Exposure.INTERNAL
     GENERATE_STREAM = "POST", GENERATE_PATH, Exposure.INTERNAL
     CHECK = "POST", CHECK_PATH, Exposure.INTERNAL
@@ -74,11 +78,16 @@ INFERENCE_ROUTES = (
     Route.RESPONSES,
     Route.EMBEDDINGS,
     Route.RERANK,
+    Route.TRANSCRIPTIONS,
+    Route.TRANSLATIONS,
     Route.MESSAGES,
     Route.PROBE_CONTEXT_SLICES,
     Route.GENERATE_STREAM,
 )
 """The HTTP routes that run the model. A rollout is judged by how their requests end."""
+UPLOAD_PATHS = (Route.TRANSCRIPTIONS.path, Route.TRANSLATIONS.path)
+"""The routes whose body is a form with a file, and not JSON."""
+
 PREFIX_ROUTED_PATHS = (
     Route.CHAT_COMPLETIONS.path,
     Route.COMPLETIONS.path,

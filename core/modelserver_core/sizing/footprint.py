@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from modelserver_core.sizing import kv_cache, parking, request_budget, windowed_cache
+from modelserver_core.sizing import images, kv_cache, parking, request_budget, speech, windowed_cache
 from modelserver_core.sizing.kv_cache import FLOAT16_BYTES, FLOAT32_BYTES, MIB, MemoryNeeds, ResourceBudget
 from modelserver_core.sizing.resolution import Architecture, Resolution
 from modelserver_core.sizing.windowed_cache import SlidingWindow
@@ -88,6 +88,8 @@ class Footprint:
     """What `cores` would be on a large node."""
     parking_disk: int = 0
     """The ephemeral storage for parked conversations, beside `disk`."""
+    scratch_disk: int = 0
+    """The ephemeral storage for audio files, beside `disk`."""
 
 
 class _ServingMemory(NamedTuple):
@@ -152,7 +154,7 @@ def estimate_engine(spec: Spec, model: Resolution, share: float = 1) -> Footprin
     limit = _memory_limit(spec)
     architecture = model.architecture
     gpu = spec.resources.wants_gpu
-    generates = architecture.generates if spec.task == "auto" else spec.task == "generate"
+    generates = model.generates(spec.task)
     headers_suffice = _headers_suffice(architecture, generates)
 
     dtype_bytes = _dtype_bytes(spec, model, limit)
@@ -162,6 +164,8 @@ def estimate_engine(spec: Spec, model: Resolution, share: float = 1) -> Footprin
         base_bytes = kv_cache.worker_bytes(weight_bytes, share, architecture.vocabulary_size, architecture.width)
         weight_bytes = math.ceil(weight_bytes * share)
         model = _worker_part(model, share)
+    if generates and share == 1 and not spec.sidecar:
+        base_bytes += _image_bytes(spec, model)
     parks = generates and not spec.sidecar
     if parks:
         base_bytes += parking.memory_bytes(spec)
@@ -176,6 +180,8 @@ def estimate_engine(spec: Spec, model: Resolution, share: float = 1) -> Footprin
         serving = _ServingMemory(required=0, recommended=base_bytes + weight_bytes // 4, context_length=None)
     elif generates:
         serving = _generator_memory(spec, model, base_bytes, dtype_bytes, limit)
+    elif architecture.transcribes:
+        serving = _ServingMemory(base_bytes, base_bytes + speech.buffer_bytes(architecture), context_length=None)
     else:
         serving = _encoder_memory(spec, architecture, base_bytes)
     memory = serving.recommended
@@ -202,6 +208,7 @@ def estimate_engine(spec: Spec, model: Resolution, share: float = 1) -> Footprin
         context_length=serving.context_length,
         wanted_cores=wanted_cores,
         parking_disk=parking.budget(spec, serving.cache_bytes) if parks and spec.engine.parking.medium == "disk" else 0,
+        scratch_disk=speech.SCRATCH_BYTES if architecture.transcribes else 0,
     )
 
 
@@ -222,6 +229,7 @@ def sharded(spec: Spec, model: Resolution) -> tuple[Footprint, Footprint]:
     # The head downloads and converts the whole model, so it needs the disk and the fetch memory of an unsharded pod.
     unsharded = estimate_engine(spec.model_copy(update={"resources": Resources()}), model)
     head_memory = _head_memory(spec, model.architecture, weight_bytes) + spec.responses.extra_memory_bytes
+    head_memory += _image_bytes(spec, model)
     head = replace(unsharded, memory=head_memory, cores=1, wanted_cores=1, context_length=worker.context_length)
     return _with_requests(head, spec, head_memory, gpu=False), replace(worker, disk=worker_disk)
 
@@ -243,6 +251,15 @@ def _headers_suffice(architecture: Architecture, generates: bool) -> bool:
     if not generates:
         return True
     return architecture.token_values > 0 or architecture.state_values > 0
+
+
+def _image_bytes(spec: Spec, model: Resolution) -> int:
+    """Return the memory that reading images adds. On transformers, the encoder's weights are among the model's."""
+    if model.image_encoder is None or not spec.images.enabled:
+        return 0
+    backend = model.resolved.backend
+    buffers = images.buffer_bytes(spec, backend, model.image_encoder, spec.resources.wants_gpu)
+    return buffers + (images.projector_bytes(model.image_encoder) if backend == "llama-cpp" else 0)
 
 
 def _worker_part(model: Resolution, share: float) -> Resolution:
@@ -345,7 +362,7 @@ def _disk_bytes(spec: Spec, model: Resolution, weight_bytes: int) -> int:
     """Return the disk for the download and, after a conversion, for its result and any intermediate copy."""
     disk = model.download_bytes + _SPARE_DISK
     if model.converts:
-        disk += weight_bytes
+        disk += weight_bytes + (images.projector_bytes(model.image_encoder) if model.image_encoder else 0)
         quantization = spec.wanted_quantization
         if quantization is not None and quantization not in WRITTEN_DIRECTLY:
             disk += model.file_bytes

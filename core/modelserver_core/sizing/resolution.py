@@ -25,7 +25,9 @@ class Architecture(_Stored):
     """A model's dimensions, from its headers. Zero means that the headers do not give the value."""
 
     generates: bool = True
-    """True for a text generator, false for an embedding or reranking model."""
+    """True for a text generator, false for any other model."""
+    transcribes: bool = False
+    """True for a speech model."""
     trained_context: Dimension = 0
     usual_context: Dimension = 0
     """The length to which an embedding model's authors truncate its input."""
@@ -49,11 +51,25 @@ class Architecture(_Stored):
     """How many numbers one sequence's recurrent state holds."""
 
 
+class ImageEncoder(_Stored):
+    """The dimensions of a vision model's image encoder, from its headers."""
+
+    width: Dimension = 0
+    layers: Dimension = 0
+    patch_size: Dimension = 0
+    """The side of one patch, in pixels."""
+    tile_size: Dimension = 0
+    """The side of a tile, if an image is encoded in tiles of one size."""
+    file_bytes: Amount = 0
+    """The size of its own GGUF file, if it comes as one."""
+
+
 class Resolution(_Stored):
     """The resolve Job's report: the weights' pinned version, the model's sizes, and the Job's node."""
 
     resolved: Resolved
     architecture: Architecture
+    image_encoder: ImageEncoder | None = None
     download_bytes: Amount = 0
     """The disk that the download takes, archives included. Zero for files that are used in place."""
     file_bytes: Amount
@@ -75,6 +91,10 @@ class Resolution(_Stored):
     refused_tasks: dict[str, Problem] = Field(default_factory=dict, max_length=4)
     """For each value of `spec.task` that is certain to fail, the reason. The task can change without a new Job."""
 
+    def generates(self, task: str) -> bool:
+        """Return whether the model generates text under a spec with this `task`."""
+        return self.architecture.generates if task == "auto" else task == "generate"
+
     def check_task(self, task: str) -> None:
         """Raise ModelServerError if the model cannot serve this value of `spec.task`."""
         if problem := self.refused_tasks.get(task):
@@ -86,6 +106,8 @@ def task_of_class(name: str) -> Task:
 
     The resolve Job sizes the pod by this, and the engine loads the model by it, so the two agree.
     """
+    if name == "WhisperForConditionalGeneration":
+        return "transcribe"
     if name.endswith("ForSequenceClassification"):
         return "rerank"
     is_encoder = name.endswith(("Model", "ForMaskedLM")) and not name.endswith("LMHeadModel")

@@ -1,11 +1,13 @@
 """The ModelServer resource. Field docstrings become the text of `kubectl explain` and docs/resource.md."""
 
 import re
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field
 
+from modelserver_core.spec.adapters import MAX_ADAPTERS, Adapter
 from modelserver_core.spec.backends import Remote, Sharding, Sidecar
+from modelserver_core.spec.images import Images
 from modelserver_core.spec.quantity import Quantity
 from modelserver_core.spec.reference import (
     REFERENCE_FORMS,
@@ -23,7 +25,7 @@ from modelserver_core.spec.workload import Autoscaling, ObjectName, Pod, Resourc
 # The backends that run the model in our own engine.
 Runtime = Literal["llama-cpp", "transformers"]
 Backend = Literal[Runtime, "sidecar", "remote"]
-Task = Literal["generate", "embed", "rerank"]
+Task = Literal["generate", "embed", "rerank", "transcribe"]
 Pooling = Literal["mean", "cls", "last"]
 TokenCount = Annotated[int, Field(ge=1, le=2**24)]
 
@@ -110,6 +112,9 @@ class Engine(Schema):
     kernels: bool = True
     """Whether to use ModelServer's own CPU kernels where they apply. If false, llama.cpp uses its own kernels and NumPy
     does the sampling. Default: true."""
+    lora: bool = True
+    """Whether the pods can load `adapters`. If false, they run without the small container that fetches those. Default:
+    true."""
     parking: Parking = Parking()
     """Where idle conversations go when the KV cache is full, so that their next turn need not be computed again."""
 
@@ -204,6 +209,24 @@ class Spec(Schema):
             "!has(self.chatTemplate) || self.chatTemplate in ['chatml', 'plain'] || self.chatTemplate.contains('{{')",
             lambda spec: spec.chat_template in (None, "chatml", "plain") or "{{" in spec.chat_template,
         ),
+        Rule(
+            "adapters need the llama-cpp or transformers backend, the task generate, and engine.lora",
+            "!has(self.adapters) || size(self.adapters) == 0 || !has(self.remote) && !has(self.sidecar) "
+            "&& (!has(self.task) || self.task in ['auto', 'generate']) "
+            "&& (!has(self.engine) || !has(self.engine.lora) || self.engine.lora)",
+            lambda spec: not spec.adapters or spec.allows_adapters,
+        ),
+        Rule(
+            "two adapters have the same name",
+            "!has(self.adapters) || self.adapters.all(a, self.adapters.exists_one(b, b.name == a.name))",
+            lambda spec: len({adapter.name for adapter in spec.adapters}) == len(spec.adapters),
+        ),
+        Rule(
+            "task: transcribe needs the transformers backend",
+            "!has(self.task) || self.task != 'transcribe' || !has(self.backend) "
+            "|| self.backend in ['auto', 'transformers']",
+            lambda spec: spec.task != "transcribe" or spec.backend in ("auto", "transformers"),
+        ),
     )
 
     model: str = Field(min_length=1, max_length=4096)
@@ -219,8 +242,12 @@ class Spec(Schema):
     """The GGUF quantization to serve, such as `q8_0`, `Q4_K_M` or `UD-Q4_K_XL`. If the repository has no such file,
     its safetensors are converted. Default, among several GGUF files: Q4_K_M, else Q8_0."""
     task: Literal["auto", Task] = "auto"
-    """Whether the model generates text, computes embeddings or reranks documents. Default: auto, which detects the task
-    from the model."""
+    """Whether the model generates text, computes embeddings, reranks documents or transcribes speech. Default: auto,
+    which detects the task from the model."""
+    adapters: list[Adapter] = Field(default_factory=list, max_length=MAX_ADAPTERS)
+    """LoRA adapters, which requests select by name. Running pods follow changes to this list."""
+    images: Images = Images()
+    """Settings for images in requests."""
     served_name: str | None = Field(default=None, min_length=1, max_length=253)
     """The model name in responses, whichever name the request used. Default: the name of this resource."""
     aliases: list[Annotated[str, Field(min_length=1, max_length=253)]] = Field(default_factory=list, max_length=64)
@@ -288,14 +315,23 @@ class Spec(Schema):
         return [reference.name for reference in references if reference]
 
     @property
+    def allows_adapters(self) -> bool:
+        """Whether `adapters` may be set, as far as the spec alone tells."""
+        has_own_engine = self.remote is None and self.sidecar is None
+        return has_own_engine and self.task in ("auto", "generate") and self.engine.lora
+
+    def with_images(self, enabled: bool) -> Self:
+        """Return this spec, with `images.enabled` set."""
+        return self.model_copy(update={"images": self.images.model_copy(update={"enabled": enabled})})
+
+    @property
     def for_weights(self) -> "Spec":
-        """This spec, with `backend` set to the value that decides which weight files to fetch."""
-        backend = self.backend
+        """This spec, with `backend` and `images` set to the values that decide which weight files to fetch."""
         if self.sharding:
-            backend = "llama-cpp"
-        elif self.sidecar:
-            backend = "auto"
-        return self.model_copy(update={"backend": backend})
+            return self.model_copy(update={"backend": "llama-cpp"})
+        if self.sidecar:
+            return self.model_copy(update={"backend": "auto"}).with_images(False)
+        return self
 
     @property
     def wanted_quantization(self) -> str | None:

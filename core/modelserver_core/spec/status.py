@@ -9,6 +9,7 @@ from modelserver_core.spec.schema import Schema
 
 Phase = Literal["Pending", "Downloading", "Loading", "Ready", "Sleeping", "Degraded", "Failed"]
 RolloutPhase = Literal["Starting", "Checking", "Canary", "Paused", "Promoting", "Soaking", "RolledBack", "Failed"]
+AdapterState = Literal["Pending", "Loading", "Ready", "Failed"]
 FetchStep = Literal["downloading", "converting", "quantizing"]
 
 # A termination message holds 4,096 bytes, and JSON may escape one character as six bytes.
@@ -53,6 +54,8 @@ class Resolved(_Output):
     digest: str | None = Field(default=None, pattern=r"^sha256:[0-9a-f]{64}$")
     """The version that every replica serves, for sources other than Hugging Face. It is an OCI image's digest, or else
     a digest of the files' sizes and versions."""
+    reads_images: bool | None = None
+    """True if the model has an image encoder."""
 
     @property
     def pin(self) -> str | None:
@@ -166,6 +169,22 @@ class RolloutStatus(_Output):
     """The check that ended the rollout."""
 
 
+class AdapterStatus(_Output):
+    """The state of one of `spec.adapters`."""
+
+    name: str
+    """The adapter's name."""
+    state: AdapterState
+    """Pending: no replica is ready. Loading: some ready replicas do not have it yet. Ready: all of them serve it.
+    Failed: a replica cannot, and `reason` says why."""
+    version: str | None = None
+    """The Hugging Face commit, or the digest, that every replica serves. Files on a volume have none."""
+    reason: str | None = None
+    """Why it has failed, as one CamelCase word."""
+    message: str | None = None
+    """A description of the cause, and how to fix it."""
+
+
 class Condition(_Output):
     """A standard Kubernetes status condition."""
 
@@ -224,5 +243,7 @@ class Status(_Output):
     """The progress of the download. It is present only during one."""
     autoscaling: AutoscalingStatus | None = None
     """The autoscaler's current decision."""
+    adapters: list[AdapterStatus] | None = None
+    """The state of each of `spec.adapters`."""
     shards: list[Shard] | None = None
     """For a sharded model, which worker holds which layers."""
