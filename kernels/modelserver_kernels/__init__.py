@@ -1,8 +1,9 @@
-"""Loads the native CPU kernels: matrix products and attention for llama.cpp, and sampling. Internal."""
+"""Loads the native CPU kernels: matrix products, attention and LoRA for llama.cpp, and sampling. Internal."""
 
+import contextlib
 import ctypes
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 LIBRARY = Path(__file__).with_name("libkernels.so")
@@ -12,6 +13,8 @@ INSTRUCTION_SETS = ("avx512-vnni", "avx2")
 """The fastest comes first."""
 INSTRUCTION_SET_VARIABLE = "MODELSERVER_INSTRUCTION_SET"
 NO_TOKEN = -1
+LOW_RANK_RUN = 16
+"""Both sides of a matrix that the kernels adapt must be multiples of this."""
 
 
 class KernelsUnavailableError(Exception):
@@ -48,6 +51,34 @@ class Draw(ctypes.Structure):
     )
 
 
+class LowRankUpdate(ctypes.Structure):
+    """What a LoRA adapter adds to one matrix product. src/simd/kernels.h describes the fields."""
+
+    _fields_ = (
+        ("weight", ctypes.c_char_p),
+        ("a", ctypes.c_void_p),
+        ("b", ctypes.c_void_p),
+        ("rank", ctypes.c_int32),
+        ("inputs", ctypes.c_int32),
+        ("outputs", ctypes.c_int32),
+    )
+
+
+class AdaptedChunk(ctypes.Structure):
+    """Neighbouring tokens of a batch, and their adapter. src/adapters.h describes the fields."""
+
+    _fields_ = (
+        ("updates", ctypes.POINTER(LowRankUpdate)),
+        ("update_count", ctypes.c_int32),
+        ("tokens", ctypes.c_int32),
+        ("outputs", ctypes.c_int32),
+    )
+
+
+class AdapterMismatchError(RuntimeError):
+    """llama.cpp has computed an adapted matrix product in a shape that the kernels cannot follow."""
+
+
 class Kernels:
     """The native library's kernels for one instruction set."""
 
@@ -75,6 +106,18 @@ class Kernels:
     def unplug(self) -> None:
         """Undo `plug_in` for later models. An earlier one must get no new context: its weights are repacked."""
         self._library.modelserver_uninstall()
+
+    @contextlib.contextmanager
+    def adapting(self, chunks: Sequence[AdaptedChunk]) -> Iterator[None]:
+        """Apply each chunk's adapter to its tokens, in the one batch that this thread computes inside the block."""
+        array = (AdaptedChunk * len(chunks))(*chunks)
+        self._library.modelserver_begin_adapters(array, len(chunks))
+        try:
+            yield
+        finally:
+            failures = self._library.modelserver_end_adapters()
+        if failures:
+            raise AdapterMismatchError(f"{failures} matrix products did not get their adapter")
 
     def usage(self) -> OperationCounts:
         usage = OperationCounts()

@@ -1,6 +1,8 @@
 // What Python calls.
 #include <string_view>
+#include <utility>
 
+#include "adapters.h"
 #include "ggml/hooks.h"
 #include "sampling.h"
 
@@ -34,6 +36,13 @@ EXPORT void modelserver_install(void* ggml_library, ggml::Device* cpu, const Ker
 EXPORT void modelserver_uninstall() { ggml::uninstall(); }
 
 EXPORT void modelserver_usage(ggml::Usage* usage) { *usage = ggml::usage(); }
+
+// The chunks apply to what this thread computes until `modelserver_end_adapters`, which returns the failures.
+EXPORT void modelserver_begin_adapters(const modelserver::AdaptedChunk* chunks, int count) {
+    modelserver::adapted_batch() = {{chunks, static_cast<size_t>(count)}, 0};
+}
+
+EXPORT int modelserver_end_adapters() { return std::exchange(modelserver::adapted_batch(), {}).failures; }
 
 EXPORT void modelserver_sample(const Kernels* kernels, const modelserver::Draw* draws, int count, int32_t* tokens) {
     for (int index = 0; index < count; ++index) {

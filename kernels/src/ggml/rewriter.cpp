@@ -1,5 +1,7 @@
 #include "ggml/rewriter.h"
 
+#include "adapters.h"
+
 namespace modelserver::ggml {
 
 namespace {
@@ -18,8 +20,14 @@ Graph Rewriter::rewrite(const Graph& graph, int threads) {
     attention_.start_graph(threads);
     for (int index = 0; index < graph.n_nodes; ++index) {
         Tensor* node = graph.nodes[index];
-        if (!computes_nothing(*node) && !add_own_steps(*node)) {
+        if (computes_nothing(*node)) {
+            continue;
+        }
+        if (!add_own_steps(*node)) {
             leave_to_ggml(node);
+        }
+        if (node->op == Op::mul_mat) {
+            add_adapter_steps(*node, kernels_, program_);
         }
     }
     // The copy keeps the counts of each tensor's uses, by which ggml fuses its own nodes.

@@ -26,7 +26,8 @@ struct Shared {
 
 class Rewriter {
 public:
-    Rewriter(const Kernels& kernels, Shared& shared) : shared_(shared), matmul_(kernels), attention_(kernels) {}
+    Rewriter(const Kernels& kernels, Shared& shared)
+        : kernels_(kernels), shared_(shared), matmul_(kernels), attention_(kernels) {}
 
     // The result points into this object, and is good until the next call.
     Graph rewrite(const Graph& graph, int threads);
@@ -38,6 +39,7 @@ private:
     void leave_to_ggml(Tensor* node);
 
     Program program_;
+    const Kernels& kernels_;
     Shared& shared_;
     Matmul matmul_;
     Attention attention_;

@@ -87,6 +87,30 @@ struct AttentionTask {
 
 constexpr int kMaxTaskRows = 256;
 
+// LoRA
+
+// Both sides of an adapted matrix must be multiples of this.
+constexpr int kLowRankRun = 16;
+constexpr int kLowRankColumns = 4;
+
+// What an adapter adds to one product: B * A * input. Python declares this too.
+struct LowRankUpdate {
+    const char* weight;  // The name of the model's tensor.
+    const uint16_t* a;   // f16, [rank][inputs]
+    const uint16_t* b;   // f16, [outputs / kLowRankRun][rank][kLowRankRun]
+    int32_t rank;
+    int32_t inputs;
+    int32_t outputs;
+};
+
+struct LowRankTask {
+    const LowRankUpdate* update;
+    int columns;
+    const float* inputs[kLowRankColumns];
+    float* outputs[kLowRankColumns];
+    float* reduced;  // Room for `rank` floats for each column.
+};
+
 // Sampling
 
 constexpr int kLogitBlock = 64;
@@ -95,6 +119,7 @@ struct Kernels {
     void (*quantize)(const float* values, int blocks, InputBlock* first, int stride);
     void (*multiply)(const PanelProduct& product);
     void (*attend)(const AttentionTask& task);
+    void (*add_low_rank)(const LowRankTask& task);
     // A block that holds a NaN has NaN for its maximum.
     void (*block_maxima)(const float* logits, int blocks, float* maxima);
     // Replaces each logit by exp((logit - largest) / temperature).
