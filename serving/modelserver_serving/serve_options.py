@@ -10,6 +10,7 @@ from modelserver_core.spec.status import Problem
 from modelserver_serving.weights.cache import Weights
 
 if TYPE_CHECKING:  # Importing it would delay the engine's start.
+    from modelserver_serving.backends.adapters import ReadAdapters
     from modelserver_serving.engine.shard_group import FindWorkers
 
 
@@ -28,9 +29,11 @@ class ServeOptions:
     secrets: Path | None = None
     """The folder that holds the API keys of remote providers, and the response store's password."""
     scratch_folder: Path | None = None
-    """A folder on a disk, for parked conversations. Default: the system's folder for temporary files."""
+    """A folder on a disk, for parked conversations and uploads. Default: the system's folder for temporary files."""
     find_workers: "FindWorkers | None" = None
     """Finds the shard workers of a sharded model."""
+    read_adapters: "ReadAdapters | None" = None
+    """Says which adapters to serve. It is called several times a second."""
     on_weights: Callable[[Weights], None] = lambda weights: None
     """Called once the weights are on disk."""
     on_failure: Callable[[Problem], None] = lambda problem: None

@@ -89,7 +89,7 @@ def _create_model(resource: ModelServer, options: ServeOptions, engine_start: Fu
     shard_group = None
     if spec.sharding and options.find_workers:
         shard_group = ShardGroup(options.find_workers, spec.sharding.workers)
-    return LocalModel(resource, engine_start, shard_group)
+    return LocalModel(resource, engine_start, shard_group, options.read_adapters)
 
 
 def _uvicorn_config(model: ServedModel, options: ServeOptions, recent_logs: RecentLogs) -> uvicorn.Config:
@@ -98,10 +98,9 @@ def _uvicorn_config(model: ServedModel, options: ServeOptions, recent_logs: Rece
     host = options.listener.getsockname()[0]
     loopback_only = is_loopback(host) and not options.behind_gateway
     write_timeout = model.spec.limits.stream_idle_seconds
+    response_store = open_store(model.spec.responses, model.id, options.secrets)
     return uvicorn.Config(
-        create_app(
-            model, recent_logs, keys, loopback_only, open_store(model.spec.responses, model.id, options.secrets)
-        ),
+        create_app(model, recent_logs, keys, loopback_only, response_store, options.scratch_folder),
         http=connections.with_write_timeout(connections.BoundedHttpProtocol, write_timeout),
         ws=connections.with_write_timeout(connections.BoundedWebSocketProtocol, write_timeout),
         ws_max_size=connections.MAX_WEBSOCKET_MESSAGE_BYTES,

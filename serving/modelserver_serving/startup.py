@@ -44,7 +44,7 @@ def _start_engine(spec: Spec, options: ServeOptions, obtain_weights: Callable[[]
     options.on_weights(weights)
     if spec.sidecar:
         return None, None
-    launcher = Launcher(spec, weights.backend, weights.path, weights.source, options.scratch_folder)
+    launcher = Launcher(spec, weights.backend, weights.path, weights.source, options.scratch_folder, weights.projector)
     if spec.sharding:  # The engine starts once its shard workers are found.
         return launcher, None
     return launcher, launcher.start()

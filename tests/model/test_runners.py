@@ -17,7 +17,7 @@ from modelserver_serving.engine import parking
 from modelserver_serving.engine.cost_model import CostModel
 from modelserver_serving.engine.job import Job
 from modelserver_serving.engine.scheduler import Scheduler
-from modelserver_serving.engine.state_buffers import memory_buffer
+from modelserver_serving.runners.buffers import memory_buffer
 from modelserver_serving.runners.interface import Chunk, StateSaver
 from modelserver_serving.runners.kernels import open_kernels
 from modelserver_serving.runners.llama import library, plugin

@@ -82,7 +82,12 @@ def llama_cpp_models():
 def converter_module(name):
     """Import one of the packages that come with llama.cpp's converter."""
     folder = converter.converter_folder(Cache(MODEL_CACHE), no_progress)
-    sys.path += [path for path in (str(folder), str(folder / "gguf-py")) if path not in sys.path]
+    if str(folder) not in sys.path:
+        sys.path[:0] = [str(folder / "gguf-py")]
+        sys.path.append(str(folder))
+        # The converter needs its own `gguf`, which is newer than the installed one.
+        for installed in [module for module in sys.modules if module.partition(".")[0] == "gguf"]:
+            del sys.modules[installed]
     return importlib.import_module(name)
 
 

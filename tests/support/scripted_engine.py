@@ -194,7 +194,7 @@ class ScriptedRunner:
         self.prompt_lengths.pop(sequence, None)
 
 
-def load(spec, path, source, allowance, kernels):
+def load(spec, path, source, allowance, kernels, projector):
     """Load the scripted model, in place of a backend's own `load`."""
     if "STALL" in os.environ and (stall := Path(os.environ["STALL"])).exists():
         stall.unlink()

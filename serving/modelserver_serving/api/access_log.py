@@ -8,7 +8,7 @@ from modelserver_serving.api.request_context import RequestContext
 
 log = logging.getLogger(__name__)
 
-PROBE_PATHS = (*HEALTH_PATHS, Route.METRICS.path, Route.LOAD.path, Route.ENGINE.path)
+PROBE_PATHS = (*HEALTH_PATHS, Route.METRICS.path, Route.LOAD.path, Route.ADAPTERS.path, Route.ENGINE.path)
 """The paths that machines poll. Their requests are not counted, and are logged only at the debug level."""
 _MAX_PATH_CHARACTERS = 200
 

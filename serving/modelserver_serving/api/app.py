@@ -2,6 +2,7 @@
 
 import functools
 import os
+from pathlib import Path
 
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -35,9 +36,11 @@ def create_app(
     keys: KeyStore | None,
     loopback_only: bool,
     response_store: ResponseStore,
+    upload_folder: Path | None = None,
 ) -> FastAPI:
     """Return the application that serves `model`. Without `keys`, it asks for no API key."""
     state = _create_state(model, recent_logs, response_store)
+    state.upload_folder = upload_folder
     app = FastAPI(title="ModelServer", middleware=_middleware(state, keys, loopback_only), redirect_slashes=False)
     for error_type in EXPECTED_ERRORS:
         app.add_exception_handler(error_type, handle_expected_error)

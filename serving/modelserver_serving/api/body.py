@@ -34,6 +34,7 @@ async def read_json_body(request: Request, context: RequestContext) -> bytes:
     context.memory.hold("envelope", await context.compute(lambda: memory_costs.envelope_cost(envelope)))
     revision = context.app.model.resume_fingerprint
     context.response_identity = await context.compute(lambda: resume_state.resume(envelope, revision))
+    context.is_resumed = True
     return body
 
 

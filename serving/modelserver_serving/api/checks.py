@@ -69,7 +69,7 @@ async def _reply(check: Check, context: RequestContext) -> Any:
     assert endpoint.request_type is not None
     body = {"model": context.model.name, **check.request, "stream": False}
     request = parse_request(msgspec.json.encode(body), endpoint.request_type)
-    context.model = context.model.named(getattr(request, "model", ""))
+    await context.select_model(getattr(request, "model", ""))
     return await endpoint.handler(request, context)
 
 

@@ -14,8 +14,9 @@ import msgspec
 from fastapi import Request, Response
 
 from modelserver_core.protocol import internal
-from modelserver_core.protocol.routes import INFERENCE_ROUTES, Route
+from modelserver_core.protocol.routes import INFERENCE_ROUTES, UPLOAD_PATHS, Route
 from modelserver_serving.api.body import JsonReply, parse_body, read_json_body
+from modelserver_serving.api.form import read_form
 from modelserver_serving.api.memory_costs import REQUEST_BYTES
 from modelserver_serving.api.parsing import RequestSchema, parse_request
 from modelserver_serving.api.request_context import RequestContext, context_of
@@ -68,7 +69,8 @@ class Endpoint:
             reply = await self.handler(context)
         else:
             parsed = await self._parse(request, self.request_type, context)
-            context.model = context.model.named(getattr(parsed, "model", ""))
+            context.named_adapter = request.headers.get(internal.ADAPTER_HEADER, "")
+            await context.select_model(getattr(parsed, "model", ""))
             context.cache_salt = getattr(parsed, "cache_salt", "")
             reply = await self.handler(parsed, context)
         await context.end_preparing()
@@ -81,6 +83,9 @@ class Endpoint:
             return parse_request(msgspec.json.encode(dict(request.query_params)), schema)
         _record_arrival(request, context)
         context.memory.hold("request", REQUEST_BYTES)
+        if self.route.path in UPLOAD_PATHS:
+            context.model.info("transcribe")  # Before a long upload.
+            return await read_form(request, schema, context)
         return await parse_body(await read_json_body(request, context), schema, context)
 
 

@@ -44,6 +44,12 @@ async def report_load(query: LoadQuery, context: RequestContext) -> Response:
     return Response(load.model_dump_json(), media_type="application/json")
 
 
+async def report_adapters(context: RequestContext) -> Response:
+    """Report how far the replica is with each adapter."""
+    _require_peer(context)
+    return Response(context.model.adapter_report().model_dump_json(), media_type="application/json")
+
+
 async def engine_liveness(context: RequestContext) -> Response:
     """Answer a sidecar container's liveness probe: 503 if its engine is hung."""
     return Response(status_code=503 if context.model.is_hung else 200)

@@ -5,7 +5,7 @@ The figures are upper bounds for CPython's objects, in the API process and the e
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from typing import Any
 
 from modelserver_serving.backends.base import Prompt
@@ -26,6 +26,7 @@ _ARRAY_BYTES = 200
 _VALUE_BYTES = 80
 _CONTROL_TOKEN_BYTES = 250  # Escaping cuts the text into small strings there.
 _RENDERED_COPIES = 4
+_IMAGE_COPIES = 3  # In the frame to the engine, in its buffer there, and in its job.
 _INDENT_CHARACTERS = 4
 _MAX_PROMPT_CHARACTERS = 20_000_000
 _CHOICE_BYTES = 6 * 1024
@@ -52,6 +53,13 @@ class BodyCost:
     """What parsing needs besides."""
     rendering: int = 0
     """What escaping a conversation and rendering its chat template need besides."""
+    rendered_text: int = 0
+    """The part of `rendering` that is copies of the body's characters."""
+
+    def without_images(self, base64_length: int) -> "BodyCost":
+        """Leave out the characters that are images, which are neither rendered nor tokenized."""
+        saved = self.rendered_text * base64_length // max(1, self.length)
+        return replace(self, length=self.length - base64_length, rendering=self.rendering - saved)
 
     def __add__(self, other: "BodyCost") -> "BodyCost":
         return BodyCost(*(mine + theirs for mine, theirs in zip(astuple(self), astuple(other), strict=True)))
@@ -72,6 +80,7 @@ def body_cost(body: bytes) -> BodyCost:
         parsed=text_bytes + len(body) + structure_bytes,
         parsing=text_bytes + structure_bytes // 2,
         rendering=escaped_bytes * _RENDERED_COPIES + possible_control_tokens * _CONTROL_TOKEN_BYTES + structure_bytes,
+        rendered_text=escaped_bytes * _RENDERED_COPIES,
     )
 
 
@@ -118,6 +127,7 @@ def generation_cost(prompts: Sequence[Prompt], options: Options) -> int:
     stop_bytes = sum(len(stop.encode()) + _VALUE_BYTES for stop in options.stop)
     cost = tokens * (TOKEN_BYTES + options.n * _POINTER_BYTES)
     cost += len(prompts) * options.n * _CHOICE_BYTES + stop_bytes
+    cost += sum(len(image.file.data) for prompt in prompts for image in prompt.images) * _IMAGE_COPIES
     if options.score_prompt:  # A prompt's scores arrive all at once.
         cost += tokens * options.n * _logprobs_per_token(options) * _KEPT_LOGPROB_BYTES
     return cost

@@ -71,6 +71,8 @@ class _ModelCollector(Collector):
             yield self._gauge("modelserver_parked_tokens", "Tokens of idle conversations outside the KV cache.", parked)
         if (restored := details.get("restored_tokens")) is not None:
             yield self._counter("modelserver_restored_tokens", "Prompt tokens restored from parking.", restored)
+        if (encoded := details.get("encoded_images")) is not None:
+            yield self._counter("modelserver_encoded_images", "Images that the model has encoded.", encoded)
         if (restarts := details.get("restarts")) is not None:
             yield self._counter("modelserver_engine_restarts", "Restarts of the engine.", restarts)
 

@@ -6,6 +6,7 @@ from typing import Literal, NotRequired
 
 from typing_extensions import TypedDict
 
+from modelserver_core.spec.resource import Task
 from modelserver_serving.api.request_context import RequestContext
 from modelserver_serving.backends.base import ServedModel
 
@@ -23,7 +24,10 @@ class Model(TypedDict):
     lifecycle: Literal["active"]
     context_window: NotRequired[int]
     max_input_tokens: NotRequired[int]
-    task: Literal["generate", "embed", "rerank"]
+    task: Task
+    parent: NotRequired[str]
+    """For an adapter: the model that it adapts."""
+    input_modalities: list[Literal["text", "image", "audio"]]
 
 
 class ModelList(TypedDict):
@@ -35,7 +39,7 @@ class ModelList(TypedDict):
 
 
 async def list_models(context: RequestContext) -> ModelList:
-    """List this server's model, and those that its providers offer."""
+    """List this server's model, its adapters, and the models that its providers offer."""
     models = [_describe(context.model.named(name)) for name in context.model.names]
     return {
         "object": "list",
@@ -49,7 +53,7 @@ async def list_models(context: RequestContext) -> ModelList:
 async def get_model(context: RequestContext) -> Model:
     """Describe this server's model. As on every route, it answers to any name."""
     name = context.path.removeprefix("/v1/models/")
-    return _describe(context.model.named(name))
+    return _describe(await context.model.for_request(name))
 
 
 def _describe(model: ServedModel) -> Model:
@@ -64,7 +68,12 @@ def _describe(model: ServedModel) -> Model:
         "created_at": datetime.fromtimestamp(_STARTED_AT, UTC).isoformat(),
         "lifecycle": "active",
         "task": info.task,
+        "input_modalities": ["audio"] if info.task == "transcribe" else ["text"],
     }
+    if info.reads_images:
+        description["input_modalities"].append("image")
+    if model.adapter:
+        description["parent"] = model.names[0]
     if info.context_length:
         min_output_tokens = 1 if info.task == "generate" else 0
         description["context_window"] = info.context_length

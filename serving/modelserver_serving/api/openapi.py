@@ -7,7 +7,7 @@ from pydantic import TypeAdapter
 
 from modelserver_core import __version__
 from modelserver_core.protocol.errors import AnthropicError, OpenAIError, is_anthropic_path
-from modelserver_core.protocol.routes import CLIENT_ROUTES, HEALTH_PATHS
+from modelserver_core.protocol.routes import CLIENT_ROUTES, HEALTH_PATHS, UPLOAD_PATHS
 from modelserver_serving.api.endpoint import Endpoint
 from modelserver_serving.api.field_types import Json
 from modelserver_serving.api.middleware.access import OPEN_PATHS
@@ -24,6 +24,7 @@ _SECURITY_SCHEMES = {
     "apiKey": {"type": "apiKey", "in": "header", "name": "x-api-key"},
 }
 
+_FILE_FIELD = {"properties": {"file": {"type": "string", "format": "binary"}}, "required": ["file"]}
 SchemasByType = dict[Any, Json]
 
 
@@ -64,7 +65,10 @@ def _operation(endpoint: Endpoint, schemas: SchemasByType, needs_key: bool) -> J
         "summary": inspect.getdoc(endpoint.handler),
         "responses": _responses(endpoint, schemas),
     }
-    if route.method == "POST":
+    if route.path in UPLOAD_PATHS:
+        form = {"allOf": [_FILE_FIELD, schemas[endpoint.request_type]]}
+        operation["requestBody"] = {"required": True, "content": {"multipart/form-data": {"schema": form}}}
+    elif route.method == "POST":
         operation["requestBody"] = {"required": True, "content": _json_content(schemas[endpoint.request_type])}
     elif endpoint.request_type:
         fields = endpoint.request_type.model_json_schema()["properties"]

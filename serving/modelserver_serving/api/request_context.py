@@ -10,16 +10,19 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
+from pathlib import Path
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
+import msgspec
 from starlette.types import Scope
 
 from modelserver_core.process.logs import RecentLogs
 from modelserver_core.protocol.caller import Caller
 from modelserver_core.protocol.errors import RequestError
 from modelserver_core.request_memory import MemoryLedger
+from modelserver_core.uploads import UPLOAD_DISK_LIMITS
 from modelserver_serving.api import memory_costs
 from modelserver_serving.api.allocator import Allocator
 from modelserver_serving.api.bounded_generation import BoundedGeneration
@@ -32,8 +35,8 @@ from modelserver_serving.backends.slots import Slots
 from modelserver_serving.backends.threads import in_thread
 from modelserver_serving.chat.reply import Usage
 from modelserver_serving.chat.request import Conversation, Options
-from modelserver_serving.chat.resume import ResponseIdentity, ResumeState
-from modelserver_serving.engine.messages import Embed, Rerank
+from modelserver_serving.chat.resume import ResponseIdentity, ResumeState, other_revision
+from modelserver_serving.engine.messages import QueuedCommand
 from modelserver_serving.response_store.store import ResponseStore
 
 log = logging.getLogger(__name__)
@@ -93,6 +96,8 @@ class AppState:
     """Each caller's slots for parsing, rendering and tokenizing, by its id."""
     embedding_width: int = _USUAL_EMBEDDING_WIDTH
     """The length of the vectors in the last reply. An upstream tells it in no other way."""
+    upload_folder: Path | None = None
+    upload_disk: MemoryLedger = field(default_factory=lambda: MemoryLedger(UPLOAD_DISK_LIMITS))
 
 
 class RequestContext:
@@ -114,6 +119,11 @@ class RequestContext:
         """Whether the caller has a valid API key, or needs none."""
         self.model = app.model
         """The model, narrowed to the name that the request asks for once its body is parsed."""
+        self.named_adapter = ""
+        """The adapter that the gateway has found the request's `model` to mean."""
+        self.upload_path = ""
+        """The temporary file with a form's `file`."""
+        self.is_resumed = False
         self.response_identity = ResponseIdentity(
             nonce=secrets.token_hex(12),
             seed=secrets.randbits(63),
@@ -175,6 +185,14 @@ class RequestContext:
         digest = hashlib.sha256(f"{self.response_identity.nonce} {next(self._id_numbers)}".encode())
         return prefix + digest.hexdigest()[:24]
 
+    async def select_model(self, name: str) -> None:
+        """Narrow `model` to the name that the request asks for."""
+        self.model = await self.model.for_request(self.named_adapter or name, is_adapter=bool(self.named_adapter))
+        digest = self.model.adapter.digest if self.model.adapter else ""
+        if self.is_resumed and digest != self.response_identity.adapter:
+            raise other_revision()
+        self.response_identity = msgspec.structs.replace(self.response_identity, adapter=digest)
+
     async def begin_preparing(self, body_length: int) -> None:
         """Wait until few of the caller's other bodies are being parsed, rendered or tokenized.
 
@@ -206,10 +224,28 @@ class RequestContext:
     async def chat_prompt(self, to_conversation: Callable[[], Conversation], counting: bool = False) -> Prompt:
         """Make the request's conversation, and turn it into a prompt."""
         conversation = replace(await self.compute(to_conversation), caller=self.caller)
+        cost = self.body_cost.without_images(sum(image.base64_length for image in conversation.images))
+        if conversation.images:
+            conversation = await self._with_readable_images(conversation)
         if longest_text := self.model.longest_tokenized_text(counting):
             indentation = await self.compute(lambda: memory_costs.indentation_cost(conversation))
-            self.hold_for_tokenizing(min(self.body_cost.length, longest_text), self.body_cost.rendering + indentation)
+            self.hold_for_tokenizing(min(cost.length, longest_text), cost.rendering + indentation)
         return await self.model.chat_prompt(conversation, counting)
+
+    async def _with_readable_images(self, conversation: Conversation) -> Conversation:
+        """Refuse images that the model cannot read, and fetch those that are given by address."""
+        settings = self.model.spec.images
+        if not self.model.info("generate").reads_images:
+            raise RequestError("This model is served as a text-only one, so it cannot read images.", "text_only_model")
+        conversation.check()
+        if not any(image.url for image in conversation.images):
+            return conversation
+        from modelserver_serving.api.image_fetch import with_fetched_images  # Late, since it loads an HTTP client.
+
+        fetched = await with_fetched_images(conversation, settings.allowed_hosts, partial(self.memory.add, "images"))
+        # An upstream is sent each as base64, as often as the conversation has it.
+        self.memory.hold("images", 2 * sum(image.base64_length for image in fetched.images if image.url))
+        return fetched
 
     async def text_prompts(self, texts: Sequence[str]) -> list[Prompt]:
         """Turn raw texts into prompts, a few at a time, since only then is it known how many tokens they hold."""
@@ -223,8 +259,8 @@ class RequestContext:
             prompts += tokenized
         return prompts
 
-    async def score(self, kind: type[Embed | Rerank], *arguments: Any) -> Any:
-        """Embed or rerank. `arguments` are the command's fields after its id."""
+    async def score(self, kind: type[QueuedCommand], *arguments: Any) -> Any:
+        """Embed, rerank or transcribe. `arguments` are the command's fields after its id."""
         await self.end_preparing()
         return await self.model.score(kind, *arguments, caller=self.caller)
 

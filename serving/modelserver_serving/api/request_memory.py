@@ -5,7 +5,7 @@ from typing import Literal
 from modelserver_core.protocol.errors import RequestError
 from modelserver_core.request_memory import MemoryLedger
 
-Part = Literal["request", "upload", "envelope", "parsed", "preparing", "prompts", "reply", "unread"]
+Part = Literal["request", "upload", "envelope", "parsed", "images", "preparing", "prompts", "reply", "unread"]
 
 
 class RequestMemory:

@@ -8,7 +8,7 @@ from modelserver_serving.api import checks, internal, models, rerank
 from modelserver_serving.api.anthropic import messages
 from modelserver_serving.api.endpoint import Endpoint
 from modelserver_serving.api.inspect import health, tokens
-from modelserver_serving.api.openai import chat, completions, embeddings, responses, stored_responses
+from modelserver_serving.api.openai import audio, chat, completions, embeddings, responses, stored_responses
 
 ENDPOINTS = (
     Endpoint(Route.CHAT_COMPLETIONS, chat.chat_completions),
@@ -18,6 +18,8 @@ ENDPOINTS = (
     Endpoint(Route.DELETE_RESPONSE, stored_responses.delete_response),
     Endpoint(Route.EMBEDDINGS, embeddings.embeddings),
     Endpoint(Route.RERANK, rerank.rerank),
+    Endpoint(Route.TRANSCRIPTIONS, audio.transcriptions),
+    Endpoint(Route.TRANSLATIONS, audio.translations),
     Endpoint(Route.MESSAGES, messages.messages),
     Endpoint(Route.COUNT_TOKENS, messages.count_tokens),
     Endpoint(Route.LIST_MODELS, models.list_models),
@@ -31,6 +33,7 @@ ENDPOINTS = (
     Endpoint(Route.READYZ, health.readyz),
     Endpoint(Route.LOGS, health.logs),
     Endpoint(Route.LOAD, internal.report_load),
+    Endpoint(Route.ADAPTERS, internal.report_adapters),
     Endpoint(Route.ENGINE, internal.engine_liveness),
     Endpoint(Route.GENERATE_STREAM, internal.generate_stream),
     Endpoint(Route.CHECK, checks.run_check),

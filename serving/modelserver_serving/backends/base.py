@@ -10,6 +10,7 @@ from typing import Any, Literal, Self, TypeVar
 
 from modelserver_core import __version__
 from modelserver_core.protocol import internal
+from modelserver_core.protocol.adapters import AdapterList, AdapterReport
 from modelserver_core.protocol.caller import ANONYMOUS, Caller
 from modelserver_core.protocol.errors import ReplicaError, RequestError
 from modelserver_core.spec.resource import ModelServer, Task
@@ -27,7 +28,12 @@ State = Literal["ok", "loading", "restarting", "unavailable", "failed"]
 
 # The API process lacks the vocabulary of an embedding or reranking model, whose tokens are at most long words.
 _ENCODER_TOKEN_BYTES = 64
-_ROUTE_BY_TASK = {"generate": "/v1/chat/completions", "embed": "/v1/embeddings", "rerank": "/v1/rerank"}
+_ROUTE_BY_TASK = {
+    "generate": "/v1/chat/completions",
+    "embed": "/v1/embeddings",
+    "rerank": "/v1/rerank",
+    "transcribe": "/v1/audio/transcriptions",
+}
 
 
 @dataclass(frozen=True)
@@ -40,6 +46,7 @@ class Prompt:
     """The prompt as the client gave it. It replaces `tokens` for an upstream, which tokenizes by itself."""
     suffix: str = ""
     """For an upstream: the text after the completion."""
+    images: Sequence[m.PromptImage] = ()
 
 
 class Generation(ABC):
@@ -75,6 +82,8 @@ class ServedModel(ABC):
     """Whether a generation goes on while its updates are not read. An upstream is held back by its connection."""
     is_hung = False
     """Whether a sidecar's container should be restarted."""
+    adapter: m.AdapterFiles | None = None
+    """Set in the copies that `named` returns for an adapter's name."""
 
     def __init__(self, resource: ModelServer) -> None:
         self.name = resource.served_name
@@ -106,6 +115,16 @@ class ServedModel(ABC):
     def named(self, name: str) -> Self:
         """Return the model as a request for this name sees it."""
         return self
+
+    async def for_request(self, name: str, is_adapter: bool = False) -> Self:
+        """Like `named`, but it waits for an adapter that is loading, and raises RequestError for a failed one.
+
+        `is_adapter` says that the gateway knows `name` as an adapter's.
+        """
+        return self.named(name)
+
+    def adapter_report(self) -> AdapterReport:
+        return AdapterReport(list_digest=AdapterList().digest, adapters=[])
 
     def info(self, task: Task | None = None) -> m.ModelInfo:
         """Describe the model. Raises RequestError if it is not loaded, or if `task` is given and is not its task."""
@@ -181,8 +200,8 @@ class ServedModel(ABC):
         """Run a unary command and return its result. `arguments` are the command's fields after its id."""
 
     @abstractmethod
-    async def score(self, kind: type[m.Embed | m.Rerank], *arguments: Any, caller: Caller = ANONYMOUS) -> Any:
-        """Embed or rerank, like `call`, but subject to the queue's limit."""
+    async def score(self, kind: type[m.QueuedCommand], *arguments: Any, caller: Caller = ANONYMOUS) -> Any:
+        """Embed, rerank or transcribe, like `call`, but subject to the queue's limit."""
 
     @abstractmethod
     async def chat_prompt(self, conversation: Conversation, counting: bool = False) -> Prompt:

@@ -20,11 +20,14 @@ def check_request(
     if sum(len(prompt.tokens) for prompt in prompts) * options.n > MAX_PROMPT_TOKENS:
         raise too_many_prompt_tokens()
     for prompt in prompts:
-        _check_token_ids(prompt.tokens, vocabulary_size, "prompt")
+        if not prompt.images:  # A prompt with images comes from our own tokenizer, and has negative ids for them.
+            _check_token_ids(prompt.tokens, vocabulary_size, "prompt")
     _check_token_ids(options.logit_bias, vocabulary_size, "logit_bias")
     for prompt in prompts:
         if not prompt.tokens:
             raise RequestError("The prompt is empty.", param="prompt")
+        if prompt.tokens[-1] < 0:
+            raise RequestError("The chat template puts no text after the last image: add some.", "invalid_image")
         if len(prompt.tokens) >= context_length:
             raise prompt_too_long(len(prompt.tokens), context_length - 1)
     if _max_logprob_count(prompts, options, spec, context_length) > _MAX_LOGPROBS:

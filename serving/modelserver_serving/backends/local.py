@@ -1,19 +1,23 @@
 """The model that our own engine computes. A request is checked in full before its reply begins."""
 
 import asyncio
+import copy
+import hashlib
 from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import Future
 from contextlib import asynccontextmanager, closing
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import msgspec
 
+from modelserver_core.protocol.adapters import AdapterReport
 from modelserver_core.protocol.caller import ANONYMOUS, Caller
 from modelserver_core.protocol.errors import RequestError
 from modelserver_core.spec.resource import ModelServer, Task
 from modelserver_core.spec.status import ModelServerError, Problem
+from modelserver_serving.backends.adapters import ReadAdapters, ServedAdapters
 from modelserver_serving.backends.base import Generation, Prompt, ServedModel, State, first_not_none, queue_timeout
 from modelserver_serving.backends.enforcement import InThread, enforceable_config
 from modelserver_serving.backends.generation import Choice, EngineGeneration, to_request_error
@@ -27,11 +31,12 @@ from modelserver_serving.backends.limits import (
 from modelserver_serving.backends.open_requests import OpenRequests
 from modelserver_serving.backends.threads import finish
 from modelserver_serving.chat.decoding import Decoder, TokenBytes
+from modelserver_serving.chat.image_places import MeasuredImage, SplitPrompt
 from modelserver_serving.chat.infill import find_infill
 from modelserver_serving.chat.output import OutputParserConfig
 from modelserver_serving.chat.prompting import Prompter
 from modelserver_serving.chat.reply import Usage
-from modelserver_serving.chat.request import Conversation, Options, unsupported
+from modelserver_serving.chat.request import Conversation, Image, Options, unsupported
 from modelserver_serving.chat.resume import ResumeState, remaining_commands
 from modelserver_serving.engine import messages as m
 from modelserver_serving.engine.child import StartEngine
@@ -39,6 +44,7 @@ from modelserver_serving.engine.fair_executor import FairExecutor
 from modelserver_serving.engine.packing import unpack_tokens
 from modelserver_serving.engine.shard_group import ShardGroup
 from modelserver_serving.engine.supervisor import EngineError, Supervisor
+from modelserver_serving.runners.image_span import ImageLayout, ImageSpan
 
 # A prompt that is only being counted may be this many times longer than the context.
 _COUNTING_CONTEXT_FACTOR = 4
@@ -54,13 +60,45 @@ class LocalModel(ServedModel):
     can_resume = True
     runs_ahead_of_clients = True
 
-    def __init__(self, resource: ModelServer, started: Future[StartEngine], shard_group: ShardGroup | None) -> None:
+    def __init__(
+        self,
+        resource: ModelServer,
+        started: Future[StartEngine],
+        shard_group: ShardGroup | None,
+        read_adapters: ReadAdapters | None = None,
+    ) -> None:
         super().__init__(resource)
         self.engine: Supervisor | None = None
         self._started = started
         self._shard_group = shard_group
         self._open = OpenRequests(self.spec.limits.max_queue)
         self._rendering = FairExecutor(_RENDERING_THREADS)
+        self._own_name = self.name
+        self._adapters = ServedAdapters(read_adapters, self.name)
+
+    @property
+    def names(self) -> list[str]:
+        return [self._own_name, *self._adapters.names]
+
+    def named(self, name: str) -> Self:
+        """Return a view that generates with the adapter of that name, or the model itself for any other name."""
+        files = self._adapters.find(name)
+        if files is None:
+            return self
+        view = copy.copy(self)
+        view.name = name
+        view.adapter = files
+        return view
+
+    async def for_request(self, name: str, is_adapter: bool = False) -> Self:
+        if self.ready.is_set():
+            await self._adapters.wait_for(name, is_adapter)
+        elif name:
+            self.info()  # Raises. Were it to become ready later in the request, the name would have been ignored.
+        return self.named(name)
+
+    def adapter_report(self) -> AdapterReport:
+        return self._adapters.report()
 
     @property
     def open_requests(self) -> int:
@@ -112,14 +150,16 @@ class LocalModel(ServedModel):
         self.engine = Supervisor(launcher, self._shard_group)
         preparing = asyncio.create_task(self._prepare_once_loaded(self.engine))
         supervising = asyncio.create_task(self.engine.run(first_process))
+        following = asyncio.create_task(self._adapters.follow(self.engine))
         try:
-            for finished in asyncio.as_completed((preparing, supervising)):
+            for finished in asyncio.as_completed((preparing, supervising, following)):
                 if problem := await finished:
                     self.problem = problem
                     return
         finally:
             preparing.cancel()
             supervising.cancel()
+            following.cancel()
 
     async def _prepare_once_loaded(self, engine: Supervisor) -> Problem | None:
         """Wait for the engine's first load, compile the chat templates, and become ready, or return why not."""
@@ -133,6 +173,7 @@ class LocalModel(ServedModel):
             self._tokens = TokenBytes(vocabulary)
             self._infill = find_infill(vocabulary)
         self._token_ids = list(range(len(vocabulary.pieces))) if vocabulary else []
+        await self._adapters.wait_for_all()
         self.ready.set()
         return None
 
@@ -144,7 +185,7 @@ class LocalModel(ServedModel):
         result = await self._call(self._command(kind, arguments, caller))
         return [list(unpack_tokens(packed)) for packed in result] if kind is m.Tokenize else result
 
-    async def score(self, kind: type[m.Embed | m.Rerank], *arguments: Any, caller: Caller = ANONYMOUS) -> Any:
+    async def score(self, kind: type[m.QueuedCommand], *arguments: Any, caller: Caller = ANONYMOUS) -> Any:
         command = self._command(kind, arguments, caller)
         assert self.engine is not None
         self._open.make_room(caller, 1, self.info().concurrency)
@@ -172,13 +213,28 @@ class LocalModel(ServedModel):
         contents = [message.content for message in conversation.messages if message.role != "assistant"]
         self._refuse_if_too_long(sum(map(len, contents)) // self.tokens.longest, counting)
         parts, plan = await self._in_thread(caller)(partial(self._prompter.prompt, conversation))
-        [tokens] = await self._tokenize([parts], caller, add_special=False, counting=counting)
+        prompt = SplitPrompt(parts, await self._measure_images(conversation.images, caller, counting))
+        text_tokens = await self._tokenize(prompt.texts, caller, add_special=False, counting=counting)
         bos = self.tokens.added_bos
-        if bos is not None and tokens[:1] != [bos]:
-            tokens.insert(0, bos)
+        if bos is not None and text_tokens[0][:1] != [bos]:
+            text_tokens[0].insert(0, bos)
+        tokens, images = prompt.join(text_tokens)
         if counting:
             return Prompt(tokens)
-        return Prompt(tokens, await enforceable_config(plan, self._in_thread(caller), partial(self._check, caller)))
+        config = await enforceable_config(plan, self._in_thread(caller), partial(self._check, caller))
+        return Prompt(tokens, config, images=images)
+
+    async def _measure_images(self, images: Sequence[Image], caller: Caller, counting: bool) -> list[MeasuredImage]:
+        """Have the engine decode each image. The work stops as soon as it is certain that they cannot fit."""
+        measured = []
+        token_count = 0
+        for image in images:
+            file = await self._in_thread(caller)(partial(_with_digest, image))
+            layout = msgspec.convert(await self.call(m.MeasureImage, file, caller=caller), ImageLayout)
+            token_count += sum(item.length for item in layout if isinstance(item, ImageSpan))
+            self._refuse_if_too_long(token_count, counting)
+            measured.append(MeasuredImage(file, layout))
+        return measured
 
     def _in_thread(self, caller: Caller) -> InThread:
         return lambda work: finish(self._rendering.submit(caller, work))
@@ -289,6 +345,8 @@ class LocalModel(ServedModel):
                     ignore_eos=options.ignore_eos,
                     caller=options.caller,
                     first_choice_id=choices[0].command.id if choices else None,
+                    adapter=self.adapter,
+                    images=prompt.images,
                 )
                 choices.append(Choice(len(choices), command, new_decoder, counts_prompt=sample == 0))
         return choices
@@ -303,6 +361,10 @@ class LocalModel(ServedModel):
                 output = [token for token in command.output if token not in self.tokens.end]
                 await self.call(m.CheckGrammar, command.grammar, output, caller=command.caller)
         return [replace(choice, command=command) for choice, command in zip(choices, commands, strict=True)]
+
+
+def _with_digest(image: Image) -> m.ImageFile:
+    return m.ImageFile(hashlib.sha256(image.data).digest(), image.data)
 
 
 def _loaded_engine_details(engine: Supervisor, info: m.ModelInfo) -> dict[str, Any]:
@@ -320,6 +382,8 @@ def _loaded_engine_details(engine: Supervisor, info: m.ModelInfo) -> dict[str, A
         "parked_tokens": engine.parked_tokens,
         "restored_tokens": engine.restored_tokens,
     }
+    if info.reads_images:
+        details["encoded_images"] = engine.encoded_images
     if info.layout.shards:
         details["shards"] = [
             {"worker": address, "layers": f"{first}-{last}"} for address, first, last in info.layout.shards

@@ -8,6 +8,7 @@ from modelserver_core.spec.resource import Spec
 from modelserver_serving.chat.escaping import Escaper
 from modelserver_serving.chat.formats.format import Format
 from modelserver_serving.chat.history import template_messages, template_tools
+from modelserver_serving.chat.image_places import render_with_images, with_numbered_marks
 from modelserver_serving.chat.layout import StateName
 from modelserver_serving.chat.output import ReplyPlan, reasoning_budget
 from modelserver_serving.chat.request import Conversation, Message, unsupported
@@ -36,7 +37,10 @@ class Prompter:
         self._escaper = Escaper(_tokens_to_escape(vocabulary, self._tool_template))
 
     def prompt(self, conversation: Conversation) -> tuple[list[str], ReplyPlan]:
-        """Return the prompt, in parts that must be tokenized separately, and what is known about the reply."""
+        """Return the prompt, in parts that must be tokenized separately, and what is known about the reply.
+
+        Each image is one of the marks of `image_places`.
+        """
         conversation.check()
         if conversation.is_constrained:
             check_tool_schemas(conversation)
@@ -45,7 +49,7 @@ class Prompter:
         history, reply_start = _split_off_reply_start(conversation)
         if conversation.is_constrained and reply_start:
             raise unsupported("A prefill together with a JSON schema or a forced tool call")
-        text = self._render(template, conversation, history)
+        text = self._render(template, conversation, with_numbered_marks(history))
         if conversation.is_constrained:
             # The grammar chooses between an answer and a call, so the template must not.
             text = text.removesuffix(reply_format.answer_header)
@@ -81,7 +85,9 @@ class Prompter:
         if conversation.callable_tools and template.tool_format:
             tools = escaper.escape(template_tools(conversation.callable_tools, template.tool_format))
         variables = escaper.escape(self._defaults.chat_template_kwargs | conversation.template_variables)
-        return template.reply_format.finish_prompt(template.render(messages, tools, variables))
+        placeholder = template.image_placeholder if conversation.images else ""
+        text = render_with_images(lambda messages: template.render(messages, tools, variables), messages, placeholder)
+        return template.reply_format.finish_prompt(text)
 
 
 def _tokens_to_escape(vocabulary: Vocabulary, template: Template) -> list[str]:

@@ -6,9 +6,12 @@ from typing import Any, Literal
 
 from modelserver_core.protocol.caller import ANONYMOUS, Caller
 from modelserver_core.protocol.errors import RequestError
+from modelserver_core.sizing.images import MAX_IMAGES
 
 CUSTOM_INPUT = "input"
 """A custom tool takes free text. To the model it is a function with this one string argument."""
+IMAGE = "\udffe"
+"""Marks an image's place in a message's content. It is a lone surrogate, which no valid request can contain."""
 REASONING_BUDGETS = {"none": 0, "minimal": 256, "low": 1024, "medium": 4096, "high": 16384}
 """The most tokens of reasoning at each effort. Any other effort has no limit."""
 
@@ -37,6 +40,20 @@ class ToolCall:
 
 
 @dataclass(frozen=True)
+class Image:
+    """A picture in a message: its file's bytes or, until those have been fetched, its address."""
+
+    data: bytes = field(default=b"", repr=False)
+    url: str = ""
+    detail: str = ""
+    """OpenAI's hint at the resolution, which only an upstream uses."""
+
+    @property
+    def base64_length(self) -> int:
+        return len(self.data) * 4 // 3
+
+
+@dataclass(frozen=True)
 class Message:
     """One turn of a conversation."""
 
@@ -46,6 +63,8 @@ class Message:
     calls: Sequence[ToolCall] = ()
     call_id: str = ""
     """For a tool's result: the id of the tool call that it answers."""
+    images: Sequence[Image] = ()
+    """One for each `IMAGE` in the content."""
 
 
 @dataclass(frozen=True)
@@ -103,9 +122,13 @@ class Conversation:
     caller: Caller = ANONYMOUS
 
     def check(self) -> None:
-        """Raise RequestError if there are no messages, or if the tools and the tool choice do not fit together."""
+        """Raise RequestError if there are no messages, or if the images or the tools break a rule."""
         if not self.messages:
             raise RequestError("The conversation has no messages.", param="messages")
+        if len(self.images) > MAX_IMAGES:
+            raise RequestError(f"A request may have {MAX_IMAGES} images at most.", "too_many_images")
+        if any(message.images and message.role not in ("user", "tool") for message in self.messages):
+            raise RequestError("Only a user's message or a tool's result can have an image.", "invalid_image")
         names = [tool.name for tool in self.tools]
         if len(set(names)) < len(names):
             raise RequestError("Two tools have the same name.", param="tools")
@@ -118,6 +141,10 @@ class Conversation:
             raise RequestError("tool_choice demands a call, but there are no tools.", param="tool_choice")
         if self.gbnf is not None and (self.callable_tools or self.json_schema is not None):
             raise RequestError("`grammar` cannot be combined with tools or a JSON schema.", param="grammar")
+
+    @property
+    def images(self) -> list[Image]:
+        return [image for message in self.messages for image in message.images]
 
     @property
     def answer_schema(self) -> dict[str, Any] | None:

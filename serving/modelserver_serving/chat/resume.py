@@ -18,7 +18,7 @@ LoggedEvent = Started | PromptScored | Token | Finished
 """An engine event in the resume log. Its `id` is the index of its choice."""
 
 
-class ResponseIdentity(msgspec.Struct, frozen=True):
+class ResponseIdentity(msgspec.Struct, frozen=True, omit_defaults=True):
     """The random values and the timestamp of a reply. With the engine's events, they determine the whole reply."""
 
     nonce: str
@@ -26,6 +26,8 @@ class ResponseIdentity(msgspec.Struct, frozen=True):
     created: int
     revision: str
     """The `resume_fingerprint` of the replica that began the reply."""
+    adapter: str = ""
+    """The digest of the adapter with which it began."""
 
 
 class Envelope(msgspec.Struct, frozen=True):
@@ -54,7 +56,7 @@ class ResumeState:
         except msgspec.DecodeError as error:
             raise _invalid_envelope(str(error)) from None
         if envelope.version != internal.ENVELOPE_VERSION or envelope.response_identity.revision != revision:
-            raise RequestError("This replica runs another revision.", "other_revision", internal.OTHER_REVISION)
+            raise other_revision()
         self.past = envelope.events
         self.delivered = envelope.delivered_frames
         return envelope.response_identity
@@ -122,6 +124,10 @@ class _ReplayedChoice:
     def _check_token(self, token: int) -> None:
         if not 0 <= token < len(self.tokens.pieces):
             raise _invalid_envelope("a token lies outside the vocabulary")
+
+
+def other_revision() -> RequestError:
+    return RequestError("This replica runs another revision.", "other_revision", internal.OTHER_REVISION)
 
 
 def _invalid_envelope(cause: str) -> RequestError:

@@ -65,6 +65,10 @@ class Template:
         """Whether it fails unless it has a list of tools, as Command R+'s does, or FireFunction's own variables."""
         self._needs_reasoning_field = False
         """Whether it fails unless each of the assistant's messages has reasoning, if only an empty one."""
+        self._needs_parts = False
+        """Whether it loses a message's text unless that is in a list of parts, as SmolVLM's does."""
+        if "probe-question" not in self._probe([_PROBE_QUESTION]):
+            self._needs_parts = "probe-question" in self._probe([_with_parts(_PROBE_QUESTION)])
         self._needs_variables = not self._probe([_PROBE_QUESTION])
         self._needs_reasoning_field = not self._probe([_PROBE_QUESTION, _PROBE_ANSWER, _PROBE_QUESTION])
 
@@ -77,8 +81,19 @@ class Template:
             tools = tools or []
         if self._needs_reasoning_field:
             messages = [{"reasoning_content": ""} | message for message in messages]
+        if self._needs_parts:
+            messages = [_with_parts(message) for message in messages]
         standard = {"messages": messages, "tools": tools, "add_generation_prompt": add_generation_prompt}
         return render_template(self._compiled, variables | standard | self._special_tokens)
+
+    @cached_property
+    def image_placeholder(self) -> str:
+        """What the template writes for an image between two texts. It is empty if the template knows no images."""
+        parts = [{"type": "text", "text": "probe-before"}, {"type": "image"}, {"type": "text", "text": "probe-after"}]
+        rendered = self._probe([{"role": "user", "content": parts}])
+        between, found, _ = rendered.partition("probe-before")[2].partition("probe-after")
+        prints_the_list = "type" in between
+        return between if found and between.strip() and not prints_the_list else ""
 
     @cached_property
     def supports_system_role(self) -> bool:
@@ -180,6 +195,11 @@ class Template:
             return self.render(deepcopy(messages), deepcopy(tools), {}, add_generation_prompt)
         except RequestError:
             return ""
+
+
+def _with_parts(message: Json) -> Json:
+    content = message["content"]
+    return message | {"content": [{"type": "text", "text": content}]} if isinstance(content, str) else message
 
 
 def _parses_probe_call(candidate: Format, rendered: str) -> bool:

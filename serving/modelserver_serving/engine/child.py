@@ -78,6 +78,8 @@ class Launcher:
     """The repository that the weights were converted from, which may hold pooling settings."""
     scratch_folder: Path | None = None
     """Replaces the system's folder for temporary files, in which conversations are parked."""
+    projector: Path | None = None
+    """The image encoder's GGUF file."""
     module: str = "modelserver_serving.engine.process"
 
     def start(self, workers: Sequence[ShardWorker] = (), vocabulary_json: str = "null") -> EngineProcess:
@@ -90,7 +92,8 @@ class Launcher:
     def _start(self, workers: Sequence[ShardWorker], vocabulary_json: str) -> EngineProcess:
         supervisor_end, engine_end = socket.socketpair()
         descriptor = engine_end.fileno()
-        arguments = [str(descriptor), self.backend, str(self.path), str(self.source or ""), json.dumps(workers)]
+        paths = [str(path or "") for path in (self.path, self.source, self.projector)]
+        arguments = [str(descriptor), self.backend, *paths, json.dumps(workers)]
         environment = {**_DEFAULT_ENVIRONMENT, **os.environ, **_FORCED_ENVIRONMENT}
         if self.scratch_folder:
             environment["TMPDIR"] = str(self.scratch_folder)

@@ -12,9 +12,10 @@ from modelserver_serving.engine.guide import Guide
 from modelserver_serving.engine.messages import Event, Finished, Generate, PromptScored, RequestFailed, Score, Token
 from modelserver_serving.engine.native_sampling import NativeSampler
 from modelserver_serving.engine.prefix_cache import CachedSequence
+from modelserver_serving.engine.prompt_images import PromptImages
 from modelserver_serving.engine.sampling import NoTokenPossibleError, NumpySampler, compute_logprobs
 from modelserver_serving.engine.speculation import PromptLookupDrafter
-from modelserver_serving.runners.interface import Floats
+from modelserver_serving.runners.interface import Adapter, Floats
 from modelserver_serving.runners.vocabulary import Vocabulary
 
 
@@ -37,9 +38,15 @@ class Job:
         vocabulary: Vocabulary,
         grammars: GrammarCompiler | None = None,
         kernels: Kernels | None = None,
+        adapter: Adapter | None = None,
     ) -> None:
         self.request = request
         self.caller = request.caller
+        self.adapter = adapter
+        self.cache_scope = request.caller.cache_scope
+        """Only jobs with the same scope share KV cache. An adapter changes all of it, so each has its own."""
+        if request.adapter:
+            self.cache_scope += f" with {request.adapter.digest}"
         self.sequence: CachedSequence | None = None
         """The job's place in the KV cache, which it has only while it runs."""
         self.started = False
@@ -65,6 +72,10 @@ class Job:
         return [*self.request.prompt, *self.request.output]
 
     @cached_property
+    def images(self) -> PromptImages:
+        return PromptImages(self.request.images, self.caller.cache_scope)
+
+    @cached_property
     def drafter(self) -> PromptLookupDrafter:
         return PromptLookupDrafter(self.tokens)
 
@@ -75,11 +86,12 @@ class Job:
         if request.ignore_eos and (request.grammar is None or request.grammar.has_free_text):
             # Banned rather than skipped, since a model that goes on after its end token writes noise.
             banned += self._vocabulary.end
+        text_tokens = [token for token in request.prompt if token >= 0] if request.images else request.prompt
         sampler: NativeSampler | NumpySampler
         if self._kernels:
-            sampler = NativeSampler(self._kernels, request.sampling, request.prompt, banned)
+            sampler = NativeSampler(self._kernels, request.sampling, text_tokens, banned)
         else:
-            sampler = NumpySampler(request.sampling, request.prompt, banned)
+            sampler = NumpySampler(request.sampling, text_tokens, banned)
         for token in request.output:
             sampler.accept(token)
         return sampler

@@ -5,21 +5,31 @@ import queue
 from typing import NoReturn
 
 from modelserver_core.protocol.caller import Caller
-from modelserver_core.sizing import parking
+from modelserver_core.sizing import parking, speech
 from modelserver_core.spec.resource import Spec
 from modelserver_core.spec.status import ModelServerError
 from modelserver_kernels import Kernels
 from modelserver_serving.engine import messages as m
+from modelserver_serving.engine.adapters import LoadedAdapters
 from modelserver_serving.engine.embed_rerank import run_batch
 from modelserver_serving.engine.grammar import GrammarCompiler
+from modelserver_serving.engine.image_store import ImageStore
 from modelserver_serving.engine.job import Job
 from modelserver_serving.engine.packing import unpack_choices
 from modelserver_serving.engine.parking import Parking
 from modelserver_serving.engine.progress import ProgressTracker
 from modelserver_serving.engine.scheduler import Scheduler
-from modelserver_serving.engine.state_buffers import disk_buffer, memory_buffer
 from modelserver_serving.engine.unary import UnaryExecutor
-from modelserver_serving.runners.interface import EncoderModel, Generator, Model, Runner, StateSaver
+from modelserver_serving.runners.buffers import disk_buffer, memory_buffer
+from modelserver_serving.runners.interface import (
+    EncoderModel,
+    Generator,
+    InvalidInputError,
+    Model,
+    Runner,
+    SpeechModel,
+    StateSaver,
+)
 from modelserver_serving.runners.kernels import kernels_in_use
 from modelserver_serving.runners.vocabulary import Vocabulary
 
@@ -41,18 +51,26 @@ class EngineLoop:
         self._progress = ProgressTracker()
         self._is_testing = False
         self._grammars = GrammarCompiler(model.tokenizer)
-        self._unary = UnaryExecutor(model, spec, self._grammars, self._progress, send)
+        self._adapters = LoadedAdapters(model.load_adapter if isinstance(model, Generator) else None)
+        self._images: ImageStore | None = None
+        if isinstance(model, Generator) and model.projector:
+            self._images = ImageStore(model.projector, spec.images.max_pixels, model.runner.shape.batch_tokens)
+        self._unary = UnaryExecutor(model, spec, self._grammars, self._adapters, self._images, self._progress, send)
         self._parking: Parking | None = None
         if isinstance(model, Generator):
             self._parking = _create_parking(model.runner, spec)
             self._vocabulary = vocabulary or model.tokenizer.table()
-            self._scheduler = Scheduler(model.runner, spec.engine.speculation, kernels=kernels, parking=self._parking)
+            self._scheduler = Scheduler(
+                model.runner, spec.engine.speculation, kernels=kernels, parking=self._parking, images=self._images
+            )
 
     def warm_up(self, backend: str, threads: int) -> m.ModelInfo:
         """Run a tiny request to prove that the model computes, and return its description."""
         self._progress.begin_step()
         if isinstance(self._model, Generator):
             return self._warm_up_generator(self._model, backend, threads)
+        if isinstance(self._model, SpeechModel):
+            return _describe_speech_model(self._model, backend, threads)
         return self._warm_up_encoder(self._model, backend, threads)
 
     def heartbeat(self) -> m.Heartbeat:
@@ -61,7 +79,8 @@ class EngineLoop:
         if isinstance(self._model, Generator):
             cached_tokens = self._model.runner.shape.cache_tokens - self._scheduler.cache.free_cells
         parked = (self._parking.parked_tokens, self._parking.restored_tokens) if self._parking else (0, 0)
-        return m.Heartbeat(self._progress.oldest_step(), cached_tokens, *parked)
+        encoded_images = self._images.encoded_images if self._images else 0
+        return m.Heartbeat(self._progress.oldest_step(), cached_tokens, *parked, encoded_images)
 
     def receive(self, commands: list[m.Command]) -> None:
         """Hand commands to the threads that run them. Never blocks, since the socket's reader thread calls this."""
@@ -88,14 +107,21 @@ class EngineLoop:
                 self._progress.begin_step()
                 # Starts are reported first, so that the supervisor knows whom to suspect if the step crashes.
                 self._report(self._scheduler.admit())
+                self._report(self._scheduler.encode_images())
                 self._report(self._scheduler.compute())
 
     def _schedule(self, command: m.GenerateChoices | m.Cancel) -> None:
         if isinstance(command, m.Cancel):
             self._scheduler.cancel(command.id)
-        else:
-            for choice in unpack_choices(command):
-                self._scheduler.add(Job(choice, self._vocabulary, self._grammars, self._kernels))
+            return
+        try:
+            # It is in memory already, unless this engine has only just taken over from another.
+            adapter = self._adapters.get(command.common.adapter) if command.common.adapter else None
+        except InvalidInputError as error:
+            self._send([m.RequestFailed(choice.id, str(error), m.REPLICA_UNAVAILABLE) for choice in command.choices])
+            return
+        for choice in unpack_choices(command):
+            self._scheduler.add(Job(choice, self._vocabulary, self._grammars, self._kernels, adapter))
 
     def _report(self, events: list[m.Event]) -> None:
         """Send a step's events. If a request's logits stayed unusable, test whether the model still works at all."""
@@ -140,6 +166,7 @@ class EngineLoop:
             layout=model.layout,
             kernels=kernels_in_use(self._kernels, _fallback_library(backend, model), with_sampling=True),
             sampling=model.sampling,
+            reads_images=model.projector is not None,
         )
 
     def _warm_up_encoder(self, model: EncoderModel, backend: str, threads: int) -> m.ModelInfo:
@@ -156,6 +183,20 @@ class EngineLoop:
             vocabulary=None,
             kernels=kernels_in_use(self._kernels, _fallback_library(backend, model), with_sampling=False),
         )
+
+
+def _describe_speech_model(model: SpeechModel, backend: str, threads: int) -> m.ModelInfo:
+    return m.ModelInfo(
+        backend=backend,
+        task=model.task,
+        device=model.device,
+        threads=threads,
+        context_length=speech.MAX_AUDIO_SECONDS * speech.TOKENS_PER_SECOND,
+        concurrency=speech.CONCURRENCY,
+        cache_tokens=0,
+        vocabulary=None,
+        kernels=kernels_in_use(None, _fallback_library(backend, model), with_sampling=False),
+    )
 
 
 def _create_parking(runner: Runner, spec: Spec) -> Parking | None:

@@ -13,8 +13,11 @@ from typing import Any, Literal
 import msgspec
 
 from modelserver_core.protocol.caller import ANONYMOUS, Caller
+from modelserver_core.spec.resource import Task
+from modelserver_serving.runners.image_span import ImageSpan
 from modelserver_serving.runners.recommended_sampling import RecommendedSampling
 from modelserver_serving.runners.shard_layout import ShardLayout
+from modelserver_serving.runners.transcript import SpeechOptions
 from modelserver_serving.runners.vocabulary import Vocabulary
 
 HEADER = struct.Struct("<I")
@@ -70,6 +73,27 @@ class ReasoningLimit(msgspec.Struct, frozen=True):
     """As in `Grammar`."""
 
 
+class AdapterFiles(msgspec.Struct, frozen=True):
+    """One version of a LoRA adapter."""
+
+    digest: str
+    path: str
+
+
+class ImageFile(msgspec.Struct, frozen=True):
+    """An image as the client sent it."""
+
+    digest: bytes
+    data: bytes
+
+
+class PromptImage(msgspec.Struct, frozen=True):
+    """An image, and the runs of a prompt's tokens that stand for it."""
+
+    file: ImageFile
+    spans: list[ImageSpan]
+
+
 class Generate(_Message, frozen=True):
     """Generate one choice. The events are `Started`, `PromptScored` if asked for, each `Token`, and `Finished`.
 
@@ -92,6 +116,9 @@ class Generate(_Message, frozen=True):
     caller: Caller = ANONYMOUS
     first_choice_id: int | None = None
     """For a request with several choices: the id of the first one."""
+    adapter: AdapterFiles | None = None
+    images: Sequence[PromptImage] = ()
+    """In the order of the prompt. Their spans' tokens are negative, and follow from the image's digest."""
 
     @property
     def request_id(self) -> int:
@@ -176,11 +203,44 @@ class Rerank(_Message, frozen=True):
     caller: Caller = ANONYMOUS
 
 
+class MeasureImage(_Message, frozen=True):
+    """Decode an image. The result is its `ImageLayout`."""
+
+    id: int
+    file: ImageFile
+    caller: Caller = ANONYMOUS
+
+
+class LoadAdapter(_Message, frozen=True):
+    """Open an adapter, and keep it until a `KeepAdapters` leaves it out."""
+
+    id: int
+    adapter: AdapterFiles
+    caller: Caller = ANONYMOUS
+
+
+class KeepAdapters(_Message, frozen=True):
+    """Free all other adapters, each as soon as no request uses it."""
+
+    id: int
+    digests: list[str]
+    caller: Caller = ANONYMOUS
+
+
+class Transcribe(_Message, frozen=True):
+    """Turn an audio file into a `Transcript`."""
+
+    id: int
+    path: str
+    options: SpeechOptions
+    caller: Caller = ANONYMOUS
+
+
 class ModelInfo(_Message, frozen=True):
     """Describes the loaded model. The engine sends it once, when it is ready for commands."""
 
     backend: str
-    task: Literal["generate", "embed", "rerank"]
+    task: Task
     device: str
     threads: int
     context_length: int
@@ -192,6 +252,7 @@ class ModelInfo(_Message, frozen=True):
     kernels: dict[str, str] = {}
     """Whose kernels compute each part of a step."""
     sampling: RecommendedSampling = RecommendedSampling()
+    reads_images: bool = False
 
 
 class EngineFailed(_Message, frozen=True):
@@ -218,6 +279,8 @@ class Heartbeat(_Message, frozen=True):
     parked_tokens: int = 0
     restored_tokens: int = 0
     """Since this engine started."""
+    encoded_images: int = 0
+    """Likewise."""
 
 
 class Score(msgspec.Struct, array_like=True, frozen=True):
@@ -274,8 +337,12 @@ class RequestFailed(_Message, frozen=True):
     """The client's error code if the request is invalid, REPLICA_UNAVAILABLE if this replica cannot serve, or None."""
 
 
-UnaryCommand = Tokenize | Detokenize | CheckGrammar | Embed | Rerank
+UnaryCommand = (
+    Tokenize | Detokenize | CheckGrammar | Embed | Rerank | MeasureImage | LoadAdapter | KeepAdapters | Transcribe
+)
 """A command that is answered with `Started`, and then one `Result` or one `RequestFailed`."""
+QueuedCommand = Embed | Rerank | Transcribe
+"""A unary command that runs the model, and so counts towards the queue's limit."""
 Command = GenerateChoices | Cancel | UnaryCommand
 Event = Started | PromptScored | Token | Finished | Result | RequestFailed
 Report = Event | ModelInfo | EngineFailed | LogLine | Heartbeat

@@ -2,13 +2,14 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 
 from modelserver_serving.engine.cost_model import CostModel
 from modelserver_serving.engine.prefix_cache import CachedSequence, PrefixCache, common_prefix_length
-from modelserver_serving.engine.state_buffers import read_ahead
+from modelserver_serving.runners.buffers import read_ahead
+from modelserver_serving.runners.image_span import ImageSpan, whole_spans_length
 from modelserver_serving.runners.interface import Bytes, StateSaver
 
 log = logging.getLogger(__name__)
@@ -28,6 +29,7 @@ _RETRY_FACTOR = 0.95
 class _ParkedSequence:
     scope: str
     tokens: list[int]
+    spans: Sequence[ImageSpan]
     state: Bytes
     reading: Future[float] | None = None
     """The read-ahead for a waiting request. Its result is the seconds that it took."""
@@ -85,7 +87,7 @@ class Parking:
             self._has_warned = True
             return
         if self._saver.save(sequence.id, sequence.cells, state):
-            self._sequences.append(_ParkedSequence(sequence.scope, list(tokens), state))
+            self._sequences.append(_ParkedSequence(sequence.scope, list(tokens), sequence.spans, state))
         self._save_seconds_per_byte = (self._save_seconds_per_byte + (self._clock() - began) / size) / 2
 
     def restore(self, tokens: list[int], limit: int, scope: str, cache: PrefixCache, costs: CostModel) -> bool:
@@ -109,14 +111,14 @@ class Parking:
 
         # Making room in the cache parks other sequences, which must not push this one out.
         self._restoring = parked
-        is_restored = cache.adopt(parked.tokens, scope, lambda sequence: self._load(parked, sequence))
+        is_restored = cache.adopt(parked.tokens, scope, lambda sequence: self._load(parked, sequence), parked.spans)
         self._restoring = None
         self._sequences.remove(parked)
         if is_restored:
             self.restored_tokens += length
         if is_restored and len(parked.tokens) - length >= MIN_PARKED_TOKENS:
             # The request only starts like it, so its own conversation may still come back.
-            self._sequences.append(_ParkedSequence(scope, parked.tokens, parked.state))
+            self._sequences.append(_ParkedSequence(scope, parked.tokens, parked.spans, parked.state))
         return True
 
     def clear(self, only: Callable[[str, list[int]], bool]) -> None:
@@ -132,7 +134,7 @@ class Parking:
         for parked in reversed(self._sequences):
             if parked.scope != scope:
                 continue
-            length = common_prefix_length(parked.tokens, tokens, limit)
+            length = whole_spans_length(common_prefix_length(parked.tokens, tokens, limit), parked.spans)
             if length > best_length and (self._saver.can_truncate_restored or length == len(parked.tokens)):
                 best = parked
                 best_length = length

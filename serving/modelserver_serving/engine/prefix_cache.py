@@ -3,12 +3,14 @@
 The KV cache is a pool of cells, one for each token. A sequence is active while a job runs on it. Afterwards it stays
 idle, for later prompts to reuse, until its cells or its id are needed.
 
-Each sequence belongs to a cache scope, and only a look-up in the same scope can find it.
+Each sequence belongs to a cache scope, and only a look-up in the same scope can find it. An image's tokens follow
+from its content, and the tokens of one span are reused together or not at all.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from modelserver_serving.runners.image_span import ImageSpan, position_at, whole_spans_length
 from modelserver_serving.runners.interface import Runner
 
 # Comparing slices of this many tokens is much faster than comparing token by token.
@@ -25,6 +27,8 @@ class CachedSequence:
     """The tokens computed so far."""
     cells: list[int] = field(default_factory=list)
     """A cell for each of those tokens, and then the cells reserved for tokens to come."""
+    spans: Sequence[ImageSpan] = ()
+    """Where it has images, or will have."""
 
 
 @dataclass(frozen=True)
@@ -77,27 +81,32 @@ class PrefixCache:
         for sequence in (*self._active, *reversed(self._idle)):
             if sequence.scope != scope:
                 continue
-            length = common_prefix_length(sequence.tokens, tokens, limit)
+            length = whole_spans_length(common_prefix_length(sequence.tokens, tokens, limit), sequence.spans)
             longest_common = max(longest_common, length)
             # A recurrent state cannot be rewound, so it is reused whole or not at all.
             is_reusable = self._shape.can_truncate or length == len(sequence.tokens)
-            if length > best_length and is_reusable and self._runner.holds(sequence.id, length):
+            if (
+                length > best_length
+                and is_reusable
+                and self._runner.holds(sequence.id, position_at(length, sequence.spans))
+            ):
                 source = sequence
                 best_length = length
         return PrefixMatch(source, best_length, longest_common)
 
-    def acquire(self, match: PrefixMatch, scope: str) -> CachedSequence:
+    def acquire(self, match: PrefixMatch, scope: str, spans: Sequence[ImageSpan] = ()) -> CachedSequence:
         """Return an active sequence, which starts with the matched prefix if there is room for that."""
         source = match.source
         if source is not None and source in self._idle:
             self._idle.remove(source)
             if match.length == len(source.tokens) and not self._shape.needs_snapshots:
+                source.spans = spans
                 self._active.append(source)
                 return source
             self._idle.append(source)  # It is now the most recently used.
         if not self._free_ids:
             self._evict_lru()
-        sequence = CachedSequence(self._free_ids.pop(), scope)
+        sequence = CachedSequence(self._free_ids.pop(), scope, spans=spans)
         self._active.append(sequence)
         if source is not None:
             self._copy_prefix(source, sequence, match.length)
@@ -125,9 +134,11 @@ class PrefixCache:
         """Return whether a new sequence of that length fits beside the active ones."""
         return self._count_pinned_cells(None) + length <= self._shape.cache_tokens
 
-    def adopt(self, tokens: list[int], scope: str, fill: Callable[[CachedSequence], bool]) -> bool:
+    def adopt(
+        self, tokens: list[int], scope: str, fill: Callable[[CachedSequence], bool], spans: Sequence[ImageSpan] = ()
+    ) -> bool:
         """Add an idle sequence whose cells `fill` writes, and return whether that worked."""
-        sequence = self.acquire(PrefixMatch(), scope)
+        sequence = self.acquire(PrefixMatch(), scope, spans)
         is_filled = self.reserve(sequence, len(tokens)) and fill(sequence)
         if is_filled:
             sequence.tokens = list(tokens)
@@ -137,7 +148,7 @@ class PrefixCache:
     def truncate(self, sequence: CachedSequence, length: int) -> None:
         """Cut the sequence back to `length` tokens, and free the later cells that no other sequence shares."""
         if length < len(sequence.tokens):
-            self._runner.truncate(sequence.id, length)
+            self._runner.truncate(sequence.id, position_at(length, sequence.spans))
             del sequence.tokens[length:]
         for cell in reversed(sequence.cells[length:]):
             self._reference_counts[cell] -= 1
@@ -156,7 +167,7 @@ class PrefixCache:
 
     def snapshot(self, sequence: CachedSequence) -> None:
         """Keep an idle copy of the sequence as it is now, for runners that cannot rewind to this length later."""
-        self.release(self.acquire(PrefixMatch(sequence, len(sequence.tokens)), sequence.scope))
+        self.release(self.acquire(PrefixMatch(sequence, len(sequence.tokens)), sequence.scope, sequence.spans))
 
     def clear(self, only: Callable[[CachedSequence], bool] = lambda _: True) -> None:
         """Evict all idle sequences, or those for which `only` is true."""
@@ -180,7 +191,7 @@ class PrefixCache:
                 self._reference_counts[cell] += 1
         elif not self.reserve(target, length, keep=source):
             return
-        self._runner.copy(source.id, target.id, length)
+        self._runner.copy(source.id, target.id, position_at(length, source.spans))
         target.tokens = source.tokens[:length]
 
     def _evict_lru(self) -> None:

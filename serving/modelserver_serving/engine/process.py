@@ -88,7 +88,9 @@ class _LogForwarder(logging.Handler):
         self._channel.send([m.LogLine(record.levelno, self.format(record))])
 
 
-def main(descriptor: str, backend: str, path: str, source: str, workers_json: str, vocabulary_json: str) -> None:
+def main(
+    descriptor: str, backend: str, path: str, source: str, projector: str, workers_json: str, vocabulary_json: str
+) -> None:
     """Load the model and serve it. The arguments come from `Launcher.start`. Returns only if loading fails."""
     channel = SupervisorChannel(int(descriptor))
     spec = Spec.model_validate_json(sys.stdin.buffer.read())
@@ -106,7 +108,8 @@ def main(descriptor: str, backend: str, path: str, source: str, workers_json: st
         kernels = open_kernels(spec)
         if backend != "llama-cpp":
             gc.enable()  # Tensors that loading leaves in a reference cycle would add to the peak of memory.
-        model: Model = load(spec, Path(path), Path(source) if source else None, budget, kernels)
+        source_path = Path(source) if source else None
+        model: Model = load(spec, Path(path), source_path, budget, kernels, Path(projector) if projector else None)
         vocabulary = msgspec.json.decode(vocabulary_json, type=Vocabulary | None)
         loop = EngineLoop(model, spec, channel.send, kernels, vocabulary)
         channel.loop = loop

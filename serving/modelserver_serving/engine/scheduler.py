@@ -3,22 +3,26 @@
 A step decodes one token for every request that is past its prompt, and then prefills as much of the other prompts as
 keeps the step short. A step with no prefill may verify draft tokens instead (speculative decoding). Callers take turns
 at the slots and at the prefill, and `fairness.py` says which job is preempted when slots or the KV cache run out.
+A prompt is prefilled only up to an image that has yet to be encoded, which is done bit by bit between steps.
 """
 
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import chain, islice
 from typing import NamedTuple
 
 from modelserver_kernels import Kernels
+from modelserver_serving.engine.adapters import AdapterTurns
 from modelserver_serving.engine.cost_model import CostModel
 from modelserver_serving.engine.fair_queue import FairQueue
 from modelserver_serving.engine.fairness import PrefillTurns, victim_for_cache, victim_for_slot, victim_of_full_cache
+from modelserver_serving.engine.image_store import ImageKey, ImageStore
 from modelserver_serving.engine.job import Job, PendingPrefix
-from modelserver_serving.engine.messages import REPLICA_UNAVAILABLE, Event, RequestFailed, Started
+from modelserver_serving.engine.messages import REPLICA_UNAVAILABLE, Event, ImageFile, RequestFailed, Started
 from modelserver_serving.engine.parking import Parking
 from modelserver_serving.engine.prefix_cache import CachedSequence, PrefixCache, PrefixMatch, common_prefix_length
+from modelserver_serving.runners.image_span import whole_spans_length
 from modelserver_serving.runners.interface import Chunk, Floats, Runner
 
 _MAX_DRAFT_TOKENS = 15
@@ -48,9 +52,11 @@ class Scheduler:
         clock: Callable[[], float] = time.perf_counter,
         kernels: Kernels | None = None,
         parking: Parking | None = None,
+        images: ImageStore | None = None,
     ) -> None:
         self.cache = PrefixCache(runner, self._park)
         self._parking = parking
+        self._images = images
         self._runner = runner
         self._shape = runner.shape
         # Rejected draft tokens must be cut off again, which a recurrent state does not allow.
@@ -64,6 +70,7 @@ class Scheduler:
         self._without_room: set[Job] = set()
         """Waiting jobs that the KV cache had no room for. They are not tried again until a job leaves."""
         self._prefill_turns = PrefillTurns()
+        self._adapter_turns = AdapterTurns(clock)
 
     @property
     def is_idle(self) -> bool:
@@ -77,21 +84,39 @@ class Scheduler:
         """Drop a job, whether it is running or waiting. An unknown id is ignored."""
         if job := self._jobs.get(request_id):
             self._remove(job)
+        if self._images and self.is_idle:
+            self._images.encode_some({})  # No step follows that would drop its image.
 
     def step(self) -> list[Event]:
-        """Do `admit` and then `compute`, and return the events of both."""
-        return self.admit() + self.compute()
+        """Do `admit`, `encode_images` and `compute`, and return the events of all."""
+        return self.admit() + self.encode_images() + self.compute()
 
     def admit(self) -> list[Event]:
         """Decide which jobs run in the next step, and return the `Started` event of each that is new."""
         self._preempt_until_running_jobs_fit()
         return self._admit_waiting_jobs()
 
+    def encode_images(self) -> list[Event]:
+        """Work for a moment on an image that a running job waits for. The events are those of jobs that have failed."""
+        if self._images is None:
+            return []
+        waiting = self._look_ahead_at_images(self._images)
+        failed_key = self._images.encode_some(dict(waiting.values()))
+        events: list[Event] = []
+        for job, (key, _) in waiting.items():
+            if key == failed_key:
+                self._remove(job)
+                events.append(RequestFailed(job.request.id, "An image could not be encoded."))
+        if waiting:
+            self._look_ahead_at_images(self._images)
+        return events
+
     def compute(self) -> list[Event]:
         """Schedule one batch of the running jobs, run it, and return the events that it produced."""
         events: list[Event] = []
-        decoding = [job for job in self._running if job.computed_length == len(job.tokens) - 1]
-        prefills = self._schedule_prefills(len(decoding))
+        jobs = self._adapter_turns.select(self._running)
+        decoding = [job for job in jobs if job.computed_length == len(job.tokens) - 1]
+        prefills = self._schedule_prefills(jobs, len(decoding))
         decodes = self._schedule_decodes(decoding, may_speculate=self._speculate and not prefills)
         batch = decodes + prefills
         if not batch:
@@ -114,6 +139,15 @@ class Scheduler:
         if failed := [entry.job for entry in batch if entry.job.has_unusable_logits]:
             events += self._recover_from_unusable_logits(failed)
         return events
+
+    def _look_ahead_at_images(self, store: ImageStore) -> dict[Job, tuple[ImageKey, ImageFile]]:
+        """Give the running jobs their next images, and return those that lack one, each with that image."""
+        waiting = {}
+        for job in self._running:
+            job.images.look_ahead(job.computed_length, store)
+            if job.images.awaited:
+                waiting[job] = job.images.awaited
+        return waiting
 
     def _preempt_until_running_jobs_fit(self) -> None:
         """Reserve KV cache for each running job's next token, by preemption of other jobs if need be."""
@@ -166,9 +200,10 @@ class Scheduler:
     def _find_pending_prefix(self, job: Job) -> PendingPrefix | None:
         """Find a running job in the same cache scope that is about to prefill much more of `job` than is cached."""
         for producer in self._running:
-            if producer.caller.cache_scope != job.caller.cache_scope:
+            if producer.cache_scope != job.cache_scope:
                 continue
-            length = common_prefix_length(producer.tokens, job.tokens, job.first_logits_position)
+            common_length = common_prefix_length(producer.tokens, job.tokens, job.first_logits_position)
+            length = whole_spans_length(common_length, job.images.spans)
             if length > producer.computed_length and length >= self._match(job).length + _MIN_SHARED_PREFIX:
                 return PendingPrefix(producer, length)
         return None
@@ -181,11 +216,11 @@ class Scheduler:
         """Bring back what is parked of the job's tokens. Return False if the job must wait for that."""
         if self._parking is None:
             return True
-        scope = job.caller.cache_scope
+        scope = job.cache_scope
         return self._parking.restore(job.tokens, job.first_logits_position, scope, self.cache, self._cost_model)
 
     def _match(self, job: Job) -> PrefixMatch:
-        return self.cache.match(job.tokens, job.first_logits_position, job.caller.cache_scope)
+        return self.cache.match(job.tokens, job.first_logits_position, job.cache_scope)
 
     def _start_with_preemption(self, job: Job) -> bool:
         """Start the job, taking KV cache from callers that hold more than their share. Return whether it fits."""
@@ -200,22 +235,24 @@ class Scheduler:
     def _try_start(self, job: Job) -> bool:
         """Give the job a sequence and KV cache for all its tokens, or return False if there is no room."""
         match = self._match(job)
-        sequence = self.cache.acquire(match, job.caller.cache_scope)
+        sequence = self.cache.acquire(match, job.cache_scope, job.images.spans)
         if not self.cache.reserve(sequence, len(job.tokens)):
             self.cache.release(sequence)
             return False
         if self._shape.needs_snapshots:
-            # Later prompts are likely to branch off where this one did, or just before its end.
-            for length in (match.longest_common, len(job.request.prompt) - _TEMPLATE_TAIL_TOKENS):
+            # Later prompts are likely to branch off where this one did, just before its end, or after its last image.
+            before_tail = whole_spans_length(len(job.request.prompt) - _TEMPLATE_TAIL_TOKENS, job.images.spans)
+            image_ends = [image.spans[-1].end for image in job.request.images[-1:]]
+            for length in (match.longest_common, before_tail, *image_ends):
                 if length >= len(sequence.tokens) + _MIN_SHARED_PREFIX:
                     job.snapshot_lengths.add(length)
         job.sequence = sequence
         self._running.append(job)
         return True
 
-    def _schedule_prefills(self, decode_count: int) -> list[_BatchEntry]:
+    def _schedule_prefills(self, jobs: Sequence[Job], decode_count: int) -> list[_BatchEntry]:
         """Chunked prefill: share out what the decodes leave of the step among the unfinished prompts."""
-        prefilling = [job for job in self._running if job.computed_length < len(job.tokens) - 1]
+        prefilling = [job for job in jobs if job.computed_length < len(job.tokens) - 1]
         token_budget = self._cost_model.prefill_budget(decode_count, self._shape.batch_tokens - decode_count)
         logits_budget = self._shape.batch_outputs - decode_count
         entries = []
@@ -227,6 +264,7 @@ class Scheduler:
             for length in job.snapshot_lengths:
                 if start < length < end:
                     end = length  # A snapshot can be taken only between steps.
+            end = job.images.chunk_end(start, end)
             # One caller's first token does not wait for a chunk from the middle of another's long prompt.
             delays_another = end < len(job.tokens) and callers_with_first_token - {job.caller.id}
             if end <= start or delays_another:
@@ -293,7 +331,7 @@ class Scheduler:
     def _recover_from_unusable_logits(self, failed: list[Job]) -> list[Event]:
         """Drop all KV cache that may hold the bad values, and compute the jobs afresh. Fail those out of retries."""
         # Sequences that begin alike may share cells, or be copies of one state.
-        beginnings = {(job.caller.cache_scope, job.tokens[0]) for job in failed}
+        beginnings = {(job.cache_scope, job.tokens[0]) for job in failed}
 
         def is_suspect(sequence: CachedSequence) -> bool:
             if self._runner.reads_other_cells:
@@ -341,6 +379,7 @@ class Scheduler:
         self._running.remove(job)
         self.cache.release(job.sequence)
         job.sequence = None
+        job.images.release()
 
 
 def _is_prefix_still_pending(job: Job) -> bool:
@@ -358,4 +397,8 @@ def _batch_entry(job: Job, end: int, draft_tokens: list[int]) -> _BatchEntry:
     first_with_logits = max(start, job.first_logits_position)
     outputs = max(0, end - first_with_logits) + len(draft_tokens)
     tokens = job.tokens[start:end] + draft_tokens
-    return _BatchEntry(job, Chunk(job.sequence.id, start, tokens, outputs, job.sequence.cells), draft_tokens)
+    chunk = Chunk(job.sequence.id, start, tokens, outputs, job.sequence.cells, job.adapter)
+    if job.request.images:
+        end += len(draft_tokens)
+        chunk = chunk._replace(images=job.images.rows(start, end), positions=job.images.positions(start, end))
+    return _BatchEntry(job, chunk, draft_tokens)

@@ -3,6 +3,9 @@
 A draft token is accepted only where the sampler picks that very token, so speculation never changes an answer.
 """
 
+from itertools import takewhile
+
+_IMAGE_TOKEN = "\U0010ffff"
 _MAX_NGRAM = 3
 _MAX_MATCH_LENGTH = 16
 # A longer match is likelier to go on, so acceptance rates are kept in buckets by the length of the match.
@@ -63,14 +66,15 @@ class PromptLookupDrafter:
         return probabilities
 
     def draft(self, count: int) -> list[int]:
-        """Return the next `count` draft tokens."""
-        return self._tokens[self._draft_start : self._draft_start + count]
+        """Return the next `count` draft tokens, or those of them that come before an image."""
+        tokens = self._tokens[self._draft_start : self._draft_start + count]
+        return list(takewhile(lambda token: token >= 0, tokens))
 
     def _find_longer_match(self) -> None:
         """Switch to the latest occurrence of the longest final n-gram, if it matches more than the present match."""
         tokens = self._tokens
         end = len(tokens)
-        self._text += "".join(map(chr, tokens[len(self._text) :]))
+        self._text += "".join([chr(token) if token >= 0 else _IMAGE_TOKEN for token in tokens[len(self._text) :]])
         for size in range(_MAX_NGRAM, 0, -1):
             found = self._text.rfind(self._text[-size:], 0, end - 1)
             if found >= 0:

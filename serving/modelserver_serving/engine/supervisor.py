@@ -54,6 +54,7 @@ class Supervisor:
         """How much of the KV cache was in use at the last heartbeat."""
         self.parked_tokens = 0
         self.restored_tokens = 0
+        self.encoded_images = 0
         self.last_problem: Problem | None = None
         """Why the last engine process ended."""
         self._launcher = launcher
@@ -239,6 +240,7 @@ class Supervisor:
                 self.cached_tokens = report.cached_tokens
                 self.parked_tokens = report.parked_tokens
                 self.restored_tokens = report.restored_tokens
+                self.encoded_images = report.encoded_images
             elif isinstance(report, m.EngineFailed):
                 self._known_problem = Problem.of(report.reason, report.message)
             elif isinstance(report, m.ModelInfo):

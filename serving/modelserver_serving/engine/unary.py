@@ -5,15 +5,25 @@ from concurrent.futures import CancelledError, Future
 from typing import Any
 from weakref import WeakValueDictionary
 
+from modelserver_core.sizing import speech
 from modelserver_core.spec.resource import Spec
 from modelserver_serving import heap
 from modelserver_serving.engine import messages as m
+from modelserver_serving.engine.adapters import LoadedAdapters
 from modelserver_serving.engine.embed_rerank import EncoderService
 from modelserver_serving.engine.fair_executor import FairExecutor
 from modelserver_serving.engine.grammar import GrammarCompiler
+from modelserver_serving.engine.image_store import ImageKey, ImageStore
 from modelserver_serving.engine.progress import ProgressTracker
 from modelserver_serving.engine.tokenization import check_token_ids, tokenize
-from modelserver_serving.runners.interface import EncoderModel, InvalidInputError, Model, UnusableOutputError
+from modelserver_serving.engine.transcription import TranscriptionService
+from modelserver_serving.runners.interface import (
+    EncoderModel,
+    InvalidInputError,
+    Model,
+    SpeechModel,
+    UnusableOutputError,
+)
 
 log = logging.getLogger(__name__)
 
@@ -27,10 +37,19 @@ class UnaryExecutor:
     """A thread pool that answers each unary command with a `Result` or a `RequestFailed`, unless it is cancelled."""
 
     def __init__(
-        self, model: Model, spec: Spec, grammars: GrammarCompiler, progress: ProgressTracker, send: m.SendReports
+        self,
+        model: Model,
+        spec: Spec,
+        grammars: GrammarCompiler,
+        adapters: LoadedAdapters,
+        images: ImageStore | None,
+        progress: ProgressTracker,
+        send: m.SendReports,
     ) -> None:
         self._tokenizer = model.tokenizer
         self._grammars = grammars
+        self._adapters = adapters
+        self._images = images
         self._progress = progress
         self._send = send
         self._open_ids: set[int] = set()
@@ -38,6 +57,9 @@ class UnaryExecutor:
         if isinstance(model, EncoderModel):
             self._threads = FairExecutor(_ENCODER_MODEL_THREADS)
             self._encoder = EncoderService(model, spec.embedding.truncate)
+        elif isinstance(model, SpeechModel):
+            self._threads = FairExecutor(speech.CONCURRENCY)
+            self._transcription = TranscriptionService(model.transcriber)
         else:
             self._threads = FairExecutor(_GENERATIVE_MODEL_THREADS)
 
@@ -89,6 +111,15 @@ class UnaryExecutor:
                 return self._encoder.embed(command, lambda: self._begin_step(command))
             case m.Rerank():
                 return self._encoder.rerank(command, lambda: self._begin_step(command))
+            case m.Transcribe():
+                return self._transcription.transcribe(command, lambda: self._begin_step(command))
+            case m.MeasureImage():
+                assert self._images is not None
+                return self._images.measure(ImageKey(command.caller.cache_scope, command.file.digest), command.file)
+            case m.LoadAdapter():
+                return self._adapters.keep(command.adapter)
+            case m.KeepAdapters():
+                return self._adapters.keep_only(command.digests)
 
     def _tokenize(self, command: m.Tokenize) -> list[bytes | int]:
         try:

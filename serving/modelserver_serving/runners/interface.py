@@ -1,19 +1,26 @@
 """The interfaces through which the engine uses a model library."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
 
 from modelserver_core.sizing.kv_cache import EngineSize
+from modelserver_serving.runners.image_span import ImageLayout
 from modelserver_serving.runners.recommended_sampling import RecommendedSampling
 from modelserver_serving.runners.shard_layout import ShardLayout
+from modelserver_serving.runners.transcript import SpeechOptions, Transcript
 from modelserver_serving.runners.vocabulary import Vocabulary
 
 Floats = NDArray[np.float32]
 Bytes = NDArray[np.uint8]
+Positions = NDArray[np.int32]
+"""For M-RoPE: a row for each token, with its position in time, height and width."""
+Pause = Callable[[], None]
+"""Called between two pieces of long work. It may wait while others use the processor, or raise to stop the work."""
 
 
 class InvalidInputError(Exception):
@@ -28,6 +35,21 @@ class UnusableOutputError(Exception):
     """The model has computed values that are not finite. That is the server's fault."""
 
 
+class Adapter(Protocol):
+    """A loaded LoRA adapter. It is freed with its last reference."""
+
+    @property
+    def is_batchable(self) -> bool:
+        """Whether its chunks can share a step with those of the base model and of other batchable adapters."""
+
+
+class ImageRows(NamedTuple):
+    """Embeddings that take the place of some of a chunk's tokens."""
+
+    offset: int
+    embeddings: Floats
+
+
 class Chunk(NamedTuple):
     """Tokens to append to one sequence."""
 
@@ -38,10 +60,17 @@ class Chunk(NamedTuple):
     """How many of the last tokens need logits."""
     cells: list[int]
     """The KV cache cell of each position of the sequence, at least to the end of this chunk."""
+    adapter: Adapter | None = None
+    images: Sequence[ImageRows] = ()
+    positions: Positions | None = None
+    """None if the positions count up from `start`."""
 
 
 class Runner(Protocol):
-    """A generative model with its KV cache. The scheduler decides what goes into the cache, and where."""
+    """A generative model with its KV cache. The scheduler decides what goes into the cache, and where.
+
+    A `length` counts positions, which are fewer than the tokens after an image with M-RoPE.
+    """
 
     shape: EngineSize
     reads_other_cells: bool
@@ -115,6 +144,40 @@ class Encoder(Protocol):
         """Return a pooled vector for each passage or, from a reranker, its logits."""
 
 
+class EncodedSpan(NamedTuple):
+    """The embeddings of one `ImageSpan`."""
+
+    embeddings: Floats
+    positions: Positions | None = None
+    """Counted from the span's own position."""
+
+
+class PreparedImage(Protocol):
+    """An image after the model's preprocessing."""
+
+    layout: ImageLayout
+
+    def encode(self, pause: Pause) -> list[EncodedSpan]:
+        """Compute the embeddings of each span in `layout`."""
+
+
+class Projector(Protocol):
+    """A model's image encoder."""
+
+    needs_whole_spans: bool
+    """Whether each span must be a chunk of its own, as when its tokens attend to each other in both directions."""
+
+    def prepare(self, pixels: Bytes) -> PreparedImage:
+        """Preprocess an RGB image, given as (height, width, 3). This may run while another image is being encoded."""
+
+
+class Transcriber(Protocol):
+    """A speech model."""
+
+    def transcribe(self, path: Path, options: SpeechOptions, pause: Pause) -> Transcript:
+        """Transcribe an audio file. Several threads may be in here, if all but one of them are in `pause`."""
+
+
 @dataclass(frozen=True)
 class Generator:
     """A loaded model that generates text."""
@@ -125,6 +188,9 @@ class Generator:
     task: Literal["generate"] = "generate"
     layout: ShardLayout = field(default_factory=ShardLayout)
     sampling: RecommendedSampling = field(default_factory=RecommendedSampling)
+    projector: Projector | None = None
+    load_adapter: Callable[[Path], Adapter] | None = None
+    """Opens a GGUF file or a PEFT folder, or raises InvalidInputError. It may be called while a step runs."""
 
 
 @dataclass(frozen=True)
@@ -139,4 +205,14 @@ class EncoderModel:
     """Whether embeddings are scaled to unit length."""
 
 
-Model = Generator | EncoderModel
+@dataclass(frozen=True)
+class SpeechModel:
+    """A loaded model that transcribes."""
+
+    transcriber: Transcriber
+    tokenizer: Tokenizer
+    device: str
+    task: Literal["transcribe"] = "transcribe"
+
+
+Model = Generator | EncoderModel | SpeechModel

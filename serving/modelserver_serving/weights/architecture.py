@@ -92,6 +92,8 @@ def _sliding_layers(pattern: Any, layers: int) -> set[int]:
 
 def from_config(config: Header, sentence_config: Header | None, for_llama_cpp: bool) -> Architecture:
     """Read the architecture from a config.json. Only a sentence-transformers repository has a `sentence_config`."""
+    if config.get("model_type") == "whisper":
+        return _from_whisper_config(config)
     text_config = config.get("text_config") or config
 
     def get(*synonyms: str) -> Any:
@@ -134,6 +136,18 @@ def from_config(config: Header, sentence_config: Header | None, for_llama_cpp: b
         window_tokens=get("sliding_window") if gguf_name in FULL_LAYER_PERIODS else 0,
         window_values=sum(layer.token_values for layer in cached if layer.is_sliding),
         state_values=max(0, layers - len(attention_layers)) * state_per_layer,
+    )
+
+
+def _from_whisper_config(config: Header) -> Architecture:
+    return Architecture(
+        generates=False,
+        transcribes=True,
+        trained_context=_first_set(config, "max_target_positions"),
+        vocabulary_size=_first_set(config, "vocab_size"),
+        layers=_first_set(config, "decoder_layers"),
+        width=_first_set(config, "d_model"),
+        heads=_first_set(config, "encoder_attention_heads"),
     )
 
 

@@ -18,13 +18,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from modelserver_core.spec.resource import Backend
+from modelserver_core.spec.resource import Backend, Spec
 from modelserver_serving.weights.hashing import key_of, sha256_of
 
 log = logging.getLogger(__name__)
 
 _FORMAT_VERSION = "v1"
-_ENTRY_PATTERNS = ("hub/*/*/*", "url/*", "s3/*", "oci/*", "converted/*")
+_ENTRY_PATTERNS = ("hub/*/*/*", "url/*", "s3/*", "oci/*", "converted/*", "adapters/*")
 _HASHING_THREADS = 4
 _STAT_BLOCK_BYTES = 512
 
@@ -38,6 +38,10 @@ class Weights:
     """A GGUF file for llama-cpp, a folder for transformers."""
     source: Path | None = None
     """The folder that a GGUF file was converted from."""
+    projector: Path | None = None
+    """The GGUF file with the image encoder, for llama-cpp."""
+    has_sought_projector: bool | None = None
+    """False if images were turned off when these were fetched. None if the release that fetched them had no images."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,18 @@ class _Use(NamedTuple):
 
     time: float
     model: str
+
+
+def suffices(weights: Weights, spec: Spec) -> bool:
+    """Return whether cached weights have all that the spec needs.
+
+    Those that a release without images has cached go on serving text, with no network, unless the spec sets `images`.
+    """
+    if weights.backend != "llama-cpp" or not spec.images.enabled:
+        return True
+    if weights.has_sought_projector is None:
+        return "images" not in spec.model_fields_set
+    return weights.has_sought_projector
 
 
 def default_cache_folder() -> Path:
@@ -110,7 +126,9 @@ class Cache:
         with contextlib.suppress(OSError):  # The cache may be read-only.
             record_path.touch()
         source = self.root / record["source"] if record["source"] else None
-        return Weights(record["backend"], self.root / record["path"], source)
+        projector = self.root / record["projector"] if record.get("projector") else None
+        has_sought_projector = record.get("has_sought_projector")
+        return Weights(record["backend"], self.root / record["path"], source, projector, has_sought_projector)
 
     def write_record(
         self, key: str, weights: Weights, digests: Mapping[Path, str], folders: Sequence[Path], model: str
@@ -128,6 +146,8 @@ class Cache:
             "backend": weights.backend,
             "path": self._stored_name(weights.path),
             "source": self._stored_name(weights.source) if weights.source else None,
+            "projector": self._stored_name(weights.projector) if weights.projector else None,
+            "has_sought_projector": weights.has_sought_projector,
             "folders": [self._stored_name(folder) for folder in folders],
             "files": files,
         }

@@ -2,17 +2,20 @@
 
 import logging
 import shutil
+from functools import partial
 from pathlib import Path
 
 from modelserver_core.sizing.footprint import mebibytes
 from modelserver_core.spec.resource import Spec
 from modelserver_core.spec.status import ModelServerError
-from modelserver_serving.weights.cache import Cache, Weights
+from modelserver_serving.weights.cache import Cache, Weights, suffices
+from modelserver_serving.weights.convert.child import PROJECTOR_PREFIX
 from modelserver_serving.weights.convert.run import check_tokenizer, convert
 from modelserver_serving.weights.convert.tool import RELEASE, converter_folder
 from modelserver_serving.weights.errors import disk_full, reject_malformed
 from modelserver_serving.weights.hashing import key_of, sha256_of
 from modelserver_serving.weights.headers import Header, read_header
+from modelserver_serving.weights.image_encoder import find_in_repository
 from modelserver_serving.weights.preflight.repository import read_repository
 from modelserver_serving.weights.preflight.verdict import examine, with_working_backend
 from modelserver_serving.weights.progress import Progress
@@ -42,10 +45,10 @@ def fill_cache(
         if folder.is_relative_to(cache.root):
             # Another process may have filled the cache while this one waited for the lock.
             weights = cache.lookup(key)
-            if weights:
+            if weights and suffices(weights, spec):
                 return weights
 
-        _make_room(cache, folder, source.download_bytes(), may_prune)
+        make_room(cache, folder, source.download_bytes(), may_prune)
         # An image's layers have no index, so listing them would download them a second time.
         if preflight and not isinstance(source, TarLayers):
             _check_loadable(spec, source)
@@ -60,16 +63,25 @@ def fill_cache(
         if selection.action == "serve-gguf":
             gguf = folder / selection.files[0]
             _check_is_gguf(spec, gguf, cache)
-            weights = Weights("llama-cpp", gguf)
+            projector = folder / selection.projector if selection.projector else None
+            weights = Weights("llama-cpp", gguf, None, projector, spec.images.enabled)
         elif selection.action == "serve-safetensors":
             weights = Weights("transformers", folder / selection.folder)
         else:
-            gguf, gguf_digest = _convert_once(spec, folder, selection, digests, cache, progress, may_prune)
-            weights = Weights("llama-cpp", gguf, source=folder / selection.folder)
+            convert_to = partial(_convert_once, folder, selection, digests, cache, progress, may_prune)
             served = {file: digest for file, digest in served.items() if file.suffix != ".safetensors"}
-            served[gguf] = gguf_digest
+            gguf, served[gguf] = convert_to(spec.wanted_quantization)
             used_folders.append(gguf.parent)
-
+            projector = None
+            if spec.images.enabled and _can_convert_projector(folder, selection):
+                try:
+                    projector, served[projector] = convert_to(_projector_mode(spec))
+                    used_folders.append(projector.parent)
+                except ModelServerError as error:
+                    if error.problem.reason == "DiskFull":
+                        raise
+                    log.warning("The model will read only text, since its image encoder did not convert: %s", error)
+            weights = Weights("llama-cpp", gguf, folder / selection.folder, projector, spec.images.enabled)
         model_name = f"{spec.reference} {spec.wanted_quantization or ''}".rstrip()
         cache.write_record(key, weights, served, used_folders, model_name)
     return weights
@@ -108,7 +120,7 @@ def _with_working_backend(spec: Spec, selection: Selection, folder: Path) -> Sel
         return with_working_backend(spec, selection, repository, for_sidecar=spec.sidecar is not None)
 
 
-def _make_room(cache: Cache, folder: Path, download_bytes: int, may_prune: bool) -> None:
+def make_room(cache: Cache, folder: Path, download_bytes: int, may_prune: bool) -> None:
     """Make sure that the download fits, by pruning if that is allowed. Raises DiskFull otherwise."""
 
     def shortfall() -> int:
@@ -123,21 +135,36 @@ def _make_room(cache: Cache, folder: Path, download_bytes: int, may_prune: bool)
         raise disk_full(f"The model's files need {mebibytes(shortfall())} more space than {cache.root.parent} has")
 
 
+def _can_convert_projector(folder: Path, selection: Selection) -> bool:
+    with (folder / selection.described_by).open("rb") as file:
+        config = read_header(selection.described_by, file)
+    return find_in_repository(selection, config) is not None
+
+
+def _projector_mode(spec: Spec) -> str:
+    """Our kernels make Q8_0 the fastest. An unquantized model was chosen for its precision."""
+    is_quantized = spec.wanted_quantization not in (None, "F32", "F16", "BF16")
+    return PROJECTOR_PREFIX + ("Q8_0" if is_quantized else "F16")
+
+
 def _convert_once(
-    spec: Spec,
     folder: Path,
     selection: Selection,
     digests: dict[str, str],
     cache: Cache,
     progress: Progress,
     may_prune: bool,
+    mode: str | None,
 ) -> tuple[Path, str]:
-    """Convert the selected files to GGUF unless the cache has that conversion. Returns the file and its SHA-256."""
+    """Convert the selected files to GGUF unless the cache has that conversion. Returns the file and its SHA-256.
+
+    `mode` is the quantization, behind PROJECTOR_PREFIX if it is the image encoder that is wanted.
+    """
     model_folder = folder / selection.folder
     files = [folder / name for name in selection.files]
     # Local files have no digests, so their sizes and modification times identify them.
     inputs = digests or [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-    target = cache.root / "converted" / key_of(inputs, spec.wanted_quantization, RELEASE) / "model.gguf"
+    target = cache.root / "converted" / key_of(inputs, mode, RELEASE) / "model.gguf"
     digest_file = target.with_name("sha256")
 
     with cache.lock(target.parent):
@@ -152,7 +179,7 @@ def _convert_once(
                 cache.prune(_MIN_IDLE_SECONDS)
         converter = converter_folder(cache, progress)
         names = [str(file.relative_to(model_folder)) for file in files]
-        convert(model_folder, names, spec.wanted_quantization, converter, target, progress)
+        convert(model_folder, names, mode, converter, target, progress)
         digest = sha256_of(target)
         digest_file.write_text(digest, "ascii")
         return target, digest

@@ -5,7 +5,7 @@ from pathlib import Path
 from modelserver_core.spec.reference import ClaimReference, PathReference
 from modelserver_core.spec.resource import Spec
 from modelserver_core.spec.status import ModelServerError
-from modelserver_serving.weights.cache import Cache, Weights
+from modelserver_serving.weights.cache import Cache, Weights, suffices
 from modelserver_serving.weights.errors import explaining_storage
 from modelserver_serving.weights.hashing import key_of
 from modelserver_serving.weights.progress import Progress
@@ -29,12 +29,12 @@ def obtain(
     `preflight`, a model that cannot be loaded is refused before its download, as `resolve` does for a pod.
     """
     cache = Cache(folder)
-    key = _cache_key(spec, pin)
+    key = cache_key(spec, pin)
     # The user may change local files at any time, so they are examined on every start.
     is_local = isinstance(spec.reference, PathReference | ClaimReference)
     with explaining_storage(folder):
         weights = None if is_local else cache.lookup(key)
-        if weights is None:
+        if weights is None or not suffices(weights, spec):
             # Imported late, so that a cache hit does not pay for loading the HTTP client.
             from modelserver_serving.weights.fill_cache import fill_cache
 
@@ -52,7 +52,7 @@ def reopen(spec: Spec, folder: Path, pin: str | None, verify: bool) -> Weights:
     This is for a pod's server, which has no credentials and may not write. With `verify`, the files are hashed again.
     """
     cache = Cache(folder)
-    key = _cache_key(spec, pin)
+    key = cache_key(spec, pin)
     with explaining_storage(folder):
         cache.hold(key)
         weights = cache.lookup(key, verify)
@@ -61,5 +61,5 @@ def reopen(spec: Spec, folder: Path, pin: str | None, verify: bool) -> Weights:
     return weights
 
 
-def _cache_key(spec: Spec, pin: str | None) -> str:
+def cache_key(spec: Spec, pin: str | None) -> str:
     return key_of(spec.model.strip(), spec.backend, spec.wanted_quantization, spec.download.sha256, pin)

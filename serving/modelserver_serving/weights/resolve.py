@@ -2,14 +2,15 @@
 
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
 import psutil
 
-from modelserver_core.sizing.resolution import Architecture, Resolution
+from modelserver_core.sizing.resolution import Architecture, ImageEncoder, Resolution
 from modelserver_core.spec.resource import Backend, Spec
 from modelserver_core.spec.status import Resolved
-from modelserver_serving.weights import architecture
+from modelserver_serving.weights import architecture, image_encoder
 from modelserver_serving.weights.errors import explaining_storage, reject_malformed
 from modelserver_serving.weights.headers import Header
 from modelserver_serving.weights.preflight.verdict import examine
@@ -40,9 +41,11 @@ def resolve(spec: Spec, for_sidecar: bool = False) -> Resolution:
         dimensions = _read_architecture(source, selection, verdict.header)
         if verdict.own_task != "generate":
             dimensions = dimensions.model_copy(update={"generates": False})
+        encoder = _read_image_encoder(source, selection, verdict.header, sizes)
         return Resolution(
-            resolved=_resolved_status(selection, source.pin),
+            resolved=_resolved_status(selection, source.pin, reads_images=encoder is not None),
             architecture=dimensions,
+            image_encoder=encoder,
             download_bytes=source.download_bytes(),
             file_bytes=sum(sizes[name] for name in weight_files),
             parameters=sum(tensors["parameters"] for tensors in tensor_headers),
@@ -57,11 +60,21 @@ def resolve(spec: Spec, for_sidecar: bool = False) -> Resolution:
         )
 
 
-def _resolved_status(selection: Selection, pin: str | None) -> Resolved:
+def _resolved_status(selection: Selection, pin: str | None, reads_images: bool) -> Resolved:
     backend: Backend = "transformers" if selection.action == "serve-safetensors" else "llama-cpp"
     if pin and ":" not in pin:  # A digest starts with "sha256:".
-        return Resolved(backend=backend, commit=pin, digest=None)
-    return Resolved(backend=backend, commit=None, digest=pin)
+        return Resolved(backend=backend, commit=pin, reads_images=reads_images or None)
+    return Resolved(backend=backend, digest=pin, reads_images=reads_images or None)
+
+
+def _read_image_encoder(
+    source: Source, selection: Selection, header: Header, sizes: Mapping[str, int]
+) -> ImageEncoder | None:
+    if selection.action != "serve-gguf":
+        return image_encoder.find_in_repository(selection, header)
+    if selection.projector is None:
+        return None
+    return image_encoder.from_gguf(source.read_header(selection.projector), sizes[selection.projector])
 
 
 def _read_architecture(source: Source, selection: Selection, header: Header) -> Architecture:

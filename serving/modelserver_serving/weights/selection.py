@@ -3,7 +3,7 @@
 import posixpath
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from modelserver_core.sizing.footprint import BITS_PER_WEIGHT
@@ -25,6 +25,11 @@ _DEFAULT_QUANTIZATIONS = ("Q4_K_M", "Q8_0")
 # Numbered folders hold sentence-transformers modules.
 _SUPPORT_FILE = re.compile(r"[^/]+\.(json|txt|model|jinja|tiktoken)|\d+_\w+/(config\.json|model\.safetensors)")
 
+# The quantization at the end of a GGUF file's name.
+_QUANTIZATION_SUFFIX = re.compile(r"([-_.](ud-)?(i?q\d\w*|b?f16|f32|mxfp4\w*))?(-of-\d+)?\.gguf$")
+PEFT_CONFIG = "adapter_config.json"
+PEFT_WEIGHTS = "adapter_model.safetensors"
+
 _GgufModels = dict[str, list[str]]
 """The paths of each GGUF model's parts, by the model's name."""
 
@@ -38,6 +43,12 @@ class Selection:
     """For `serve-gguf`, the file to open comes first."""
     folder: str = ""
     """The folder that holds the safetensors, within the repository."""
+    projector: str | None = None
+    """The GGUF file with the model's image encoder."""
+
+    @property
+    def all_files(self) -> list[str]:
+        return [*self.files, self.projector] if self.projector else self.files
 
     @property
     def described_by(self) -> str:
@@ -49,6 +60,10 @@ class Selection:
         return posixpath.join(self.folder, name)
 
 
+class AdapterSpec(Spec):
+    """A spec whose `model` is a LoRA adapter, so that every source can open one as it does a model."""
+
+
 def select(spec: Spec, paths: Iterable[str], within: str = "") -> Selection:
     """Choose the spec's files from `paths`. `within` is the file or folder among them that the reference names."""
     paths = sorted(paths)
@@ -56,13 +71,69 @@ def select(spec: Spec, paths: Iterable[str], within: str = "") -> Selection:
         selection = _select_named_gguf(spec, paths, within)
     else:
         folder = within.rpartition("/")[0] if within in paths else within
-        selection = _select_from_folder(spec, paths, folder)
+        select_from = _select_adapter if isinstance(spec, AdapterSpec) else _select_from_folder
+        selection = select_from(spec, paths, folder)
     if spec.download.sha256 and len(selection.files) > 1:
         raise ModelServerError(
             "InvalidSpec",
             f"spec.download.sha256 checks one GGUF file, and this model has {len(selection.files)} files: remove it.",
         )
+    if selection.action == "serve-gguf" and spec.images.enabled:
+        return replace(selection, projector=_find_projector(paths, selection.files[0]))
     return selection
+
+
+def _select_adapter(spec: Spec, paths: list[str], folder: str) -> Selection:
+    """Choose a folder's PEFT files or else its one GGUF file. A tag, as in `org/repo:F16`, asks for GGUF."""
+    peft_files = [posixpath.join(folder, name) for name in (PEFT_CONFIG, PEFT_WEIGHTS)]
+    if set(peft_files) <= set(paths) and not spec.wanted_quantization:
+        return Selection("serve-safetensors", peft_files, folder)
+    ggufs = _gguf_models([path for path in paths if posixpath.dirname(path) == folder])
+    matching = _with_quantization(ggufs, spec.wanted_quantization) if spec.wanted_quantization else ggufs
+    if len(matching) == 1:
+        [parts] = matching.values()
+        return Selection("serve-gguf", parts)
+    if ggufs:
+        message = f"{spec.reference} does not name one GGUF file: add a file's name.{_describe_choices(ggufs)}"
+        raise ModelServerError("AmbiguousModel", message)
+    if posixpath.join(folder, "adapter_model.bin") in paths:
+        raise ModelServerError(
+            "NotAnAdapter",
+            f"{spec.reference} is pickled (adapter_model.bin), and loading that can run code: save it as safetensors.",
+        )
+    message = f"{spec.reference} has neither a GGUF file nor {PEFT_CONFIG} with {PEFT_WEIGHTS}."
+    raise ModelServerError("NotAnAdapter", message)
+
+
+def _find_projector(paths: list[str], model_path: str) -> str | None:
+    """Return the GGUF file with this model's image encoder, from beside the model or from a folder above it."""
+    candidates = []
+    for path in paths:
+        is_projector = path.lower().endswith(".gguf") and "mmproj" in posixpath.basename(path).lower()
+        if is_projector and path != model_path and posixpath.dirname(path) in _folders_above(model_path):
+            candidates.append(path)
+    if len({_stem(name) for name in _gguf_models(paths)}) > 1:
+        # Another model's projector could load, and give wrong answers.
+        candidates = [
+            path for path in candidates if _stem(path).replace("mmproj", "").strip("-_.") == _stem(model_path)
+        ]
+    # Our kernels make Q8_0 the fastest. An unquantized model was chosen for its precision.
+    is_quantized = re.search(r"[-_.]i?q\d", model_path, re.IGNORECASE)
+    for precision in ("Q8_0", "F16", "BF16") if is_quantized else ("F16", "BF16", "F32"):
+        for path in candidates:
+            if re.search(rf"[-_.]{precision}[-_.]", path, re.IGNORECASE):
+                return path
+    return candidates[0] if candidates else None
+
+
+def _folders_above(path: str) -> list[str]:
+    parts = path.split("/")
+    return ["/".join(parts[:count]) for count in range(len(parts))]
+
+
+def _stem(path: str) -> str:
+    """Return a GGUF file's name in lower case, without its quantization and its part's number."""
+    return _QUANTIZATION_SUFFIX.sub("", posixpath.basename(_model_name(path)).lower())
 
 
 def _select_named_gguf(spec: Spec, paths: list[str], named_path: str) -> Selection:

@@ -19,8 +19,10 @@ from modelserver_serving.api.field_types import (
     TopK,
 )
 from modelserver_serving.api.parsing import RequestSchema
+from modelserver_serving.chat.content import Content, image_from_base64, image_from_url, join_parts
 from modelserver_serving.chat.request import (
     Conversation,
+    Image,
     Message,
     Options,
     Tool,
@@ -35,30 +37,42 @@ _BILLING_HEADER = "x-anthropic-billing-header:"
 _HOSTED_TOOL_TYPES = ("web_search_", "web_fetch_", "code_execution_", "tool_search_tool_", "advisor_")
 
 
+class BlockSource(RequestSchema):
+    type: str = Field("base64", max_length=64)
+    data: str = ""
+    url: str = ""
+    """An address on one of `spec.images.allowedHosts`."""
+
+
 class TextBlock(RequestSchema):
+    """A text or an image."""
+
     type: str = Field("text", max_length=64)
     text: str = ""
     tool_name: str = ""
     """In a `tool_reference`."""
+    source: BlockSource | str = ""
 
-    def to_text(self) -> str:
+    def to_text_or_image(self) -> str | Image:
+        if self.type == "text":
+            return self.text
         if self.type == "tool_reference":
             return f"The tool {self.tool_name} can now be called."
-        if self.type != "text":
+        if self.type != "image":
             raise unsupported(f"A content block of type {self.type}")
-        return self.text
+        if isinstance(self.source, str) or self.source.type not in ("base64", "url"):
+            raise RequestError("An image needs a `source` of the type base64 or url.", "invalid_image")
+        return image_from_url(self.source.url) if self.source.type == "url" else image_from_base64(self.source.data)
 
 
-def _content_text(content: str | list[TextBlock]) -> str:
-    """Return the text of some content. Raises RequestError for any other block, such as an image."""
-    if isinstance(content, str):
-        return content
-    return "\n".join(block.to_text() for block in content)
+def _read_content(content: str | list[TextBlock]) -> Content:
+    """Return the text and the images of some content. Raises RequestError for any other block, such as a document."""
+    return join_parts([content] if isinstance(content, str) else [block.to_text_or_image() for block in content])
 
 
-def _system_prompt(system: str | list[TextBlock]) -> str:
-    text = _content_text(system)
-    return text.partition("\n")[2] if text.startswith(_BILLING_HEADER) else text
+def _system_prompt(system: str | list[TextBlock]) -> Message:
+    text, images = _read_content(system)
+    return Message("system", text.partition("\n")[2] if text.startswith(_BILLING_HEADER) else text, images=images)
 
 
 class ContentBlock(TextBlock):
@@ -96,14 +110,14 @@ class InputMessage(RequestSchema):
                 texts.append(block)
         if tool_results and not texts and not calls:
             return tool_results
-        return [*tool_results, Message(self.role, _content_text(texts), reasoning, calls)]
+        return [*tool_results, _read_content(texts).as_message(self.role, reasoning=reasoning, calls=calls)]
 
 
 def _tool_result(block: ContentBlock) -> Message:
-    text = _content_text(block.content)
+    text, images = _read_content(block.content)
     if block.is_error:
         text = f"Error: {text}"
-    return Message("tool", text, call_id=block.tool_use_id)
+    return Message("tool", text, call_id=block.tool_use_id, images=images)
 
 
 class AnthropicTool(RequestSchema):
@@ -176,9 +190,8 @@ class CountTokensRequest(RequestSchema):
         tools = [tool.to_tool() for tool in self.tools if not tool.type.startswith(_HOSTED_TOOL_TYPES)]
         if self.tools and not tools:  # The request is for a search, and an answer without one would be made up.
             raise unsupported(f"A tool of type {self.tools[0].type}")
-        messages = []
-        if system_prompt := _system_prompt(self.system):
-            messages.append(Message("system", system_prompt))
+        system_prompt = _system_prompt(self.system)
+        messages = [system_prompt] if system_prompt.content else []
         for message in self.messages:
             messages += message.to_messages()
         output_format = self.output_config.format or self.output_format

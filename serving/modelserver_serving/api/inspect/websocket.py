@@ -85,6 +85,8 @@ async def _answer(socket: WebSocket, message: bytes) -> None:
         async with context.cleanup:
             context.memory.hold("request", REQUEST_BYTES)
             request = await parse_body(message, GenerateMessage, context)
+            await context.select_model(request.model)
+            context.cache_salt = request.cache_salt
             async for reply in await start_generation(request, context):
                 await socket.send_json(reply)
             context.outcome = "ok"
@@ -97,8 +99,6 @@ async def _answer(socket: WebSocket, message: bytes) -> None:
 
 async def start_generation(request: GenerateMessage, context: RequestContext) -> AsyncIterator[Json]:
     """Start generating, and return the replies to send. An invalid request raises here, before any reply."""
-    context.model = context.model.named(request.model)
-    context.cache_salt = request.cache_salt
     options = request.sampling_options(max_tokens=request.max_tokens, top_logprobs=_TOP_LOGPROBS)
     prompts = await context.text_prompts([request.prompt])
     return _replies(await context.generate(prompts, options, keeps_reply=False))

@@ -12,8 +12,8 @@ from modelserver_serving.api.openai.request_fields import (
     Content,
     Role,
     TopLogprobs,
-    content_text,
     past_tool_call,
+    read_content,
 )
 from modelserver_serving.api.parsing import RequestSchema
 from modelserver_serving.chat.request import (
@@ -65,16 +65,16 @@ class ChatMessage(RequestSchema):
     def to_message(self) -> Message:
         if self.audio is not None:
             raise unsupported("Audio", "messages")
-        text = content_text(self.content)
+        content = read_content(self.content)
         if self.role in ("tool", "function"):
-            return Message("tool", text, call_id=self.tool_call_id or self.name)
+            return content.as_message("tool", call_id=self.tool_call_id or self.name)
         if self.role != "assistant":
-            return Message("user" if self.role == "user" else "system", text)
+            return content.as_message("user" if self.role == "user" else "system")
         calls = [call.to_call() for call in self.tool_calls]
         if legacy_call := self.function_call:
             # The legacy form has no ids: a result names the function.
             calls.append(past_tool_call(legacy_call.name, legacy_call.arguments, call_id=legacy_call.name))
-        return Message("assistant", text, reasoning=self.reasoning_content or self.reasoning, calls=calls)
+        return content.as_message("assistant", reasoning=self.reasoning_content or self.reasoning, calls=calls)
 
 
 class FunctionDefinition(RequestSchema):

@@ -20,7 +20,8 @@ from modelserver_serving.api.field_types import (
     max_entries,
 )
 from modelserver_serving.api.parsing import RequestSchema, parse_json
-from modelserver_serving.chat.request import Options, ToolCall, unsupported
+from modelserver_serving.chat import content as chat_content
+from modelserver_serving.chat.request import Image, Options, ToolCall, unsupported
 
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 TopLogprobs = Annotated[int, Field(ge=0, le=20)]
@@ -34,10 +35,29 @@ _NO_SUCH_CONSTRAINT = (
 _TEXT_PART_TYPES = ("text", "input_text", "output_text", "refusal", "reasoning_text", "summary_text")
 
 
+class ImageUrl(RequestSchema):
+    url: str
+    """A data URL, or an address on one of `spec.images.allowedHosts`."""
+    detail: str = Field("", max_length=16)
+
+
 class ContentPart(RequestSchema):
     type: str = Field("text", max_length=64)
     text: str = ""
     refusal: str = ""
+    image_url: str | ImageUrl | None = None
+    detail: str = Field("", max_length=16)
+
+    def to_text_or_image(self) -> str | Image:
+        if self.type in _TEXT_PART_TYPES:
+            return self.text or self.refusal
+        if self.type not in ("image_url", "input_image"):
+            raise unsupported(f"Content of type {self.type}", "content")
+        if self.image_url is None:
+            raise RequestError("An image needs `image_url`, since this server stores no files.", "invalid_image")
+        if isinstance(self.image_url, str):
+            return chat_content.image_from_url(self.image_url, self.detail)
+        return chat_content.image_from_url(self.image_url.url, self.image_url.detail)
 
 
 Content = str | Items[ContentPart]
@@ -66,7 +86,7 @@ class SamplingFields(RequestSchema):
     refused_constraints: ClassVar[tuple[str, ...]] = (*_VLLM_CONSTRAINTS, "json_schema", "grammar", "response_format")
 
     model: str = ""
-    """Any name is accepted. The reply carries the served model's name."""
+    """An adapter's name, or any other for the model itself. The reply carries the name of what served it."""
     stream: bool = False
     temperature: Temperature | None = None
     top_p: Probability | None = None
@@ -146,14 +166,10 @@ def as_batch(inputs: TextsOrTokenIds) -> list[str | list[int]]:
     return [inputs] if is_single else list(inputs)  # type: ignore[list-item, arg-type]
 
 
-def content_text(content: Content) -> str:
-    """Return a message's text. Raises RequestError for any other content, such as an image."""
-    if isinstance(content, str):
-        return content
-    for part in content:
-        if part.type not in _TEXT_PART_TYPES:
-            raise unsupported(f"Content of type {part.type}", "content")
-    return "\n".join(part.text or part.refusal for part in content)
+def read_content(content: Content) -> chat_content.Content:
+    """Return a message's text and images. Raises RequestError for any other content, such as a file."""
+    parts = [content] if isinstance(content, str) else [part.to_text_or_image() for part in content]
+    return chat_content.join_parts(parts)
 
 
 def past_tool_call(name: str, arguments: str | Json, call_id: str) -> ToolCall:

@@ -14,8 +14,8 @@ from modelserver_serving.api.openai.request_fields import (
     Role,
     SamplingFields,
     TopLogprobs,
-    content_text,
     past_tool_call,
+    read_content,
 )
 from modelserver_serving.api.openai.responses_tools import (
     TOOL_SEARCH,
@@ -62,9 +62,10 @@ class InputItem(RequestSchema):
         name = qualified_name(self.namespace, self.name)
         match self.type:
             case "message":
-                return [Message("system" if self.role == "developer" else self.role, content_text(self.content))]
+                return [read_content(self.content).as_message("system" if self.role == "developer" else self.role)]
             case "reasoning":
-                return [Message("assistant", reasoning=content_text(self.content) or content_text(self.summary))]
+                full, summary = read_content(self.content), read_content(self.summary)
+                return [Message("assistant", reasoning=full.text or summary.text, images=full.images + summary.images)]
             case "function_call":
                 return [Message("assistant", calls=[past_tool_call(name, self.arguments, self.call_id)])]
             case "custom_tool_call":
@@ -72,7 +73,7 @@ class InputItem(RequestSchema):
             case "tool_search_call":
                 return [Message("assistant", calls=[past_tool_call(TOOL_SEARCH, self.arguments, self.call_id)])]
             case "function_call_output" | "custom_tool_call_output":
-                return [Message("tool", content_text(self.output), call_id=self.call_id)]
+                return [read_content(self.output).as_message("tool", call_id=self.call_id)]
             case "tool_search_output":
                 found = ", ".join(offered.tool.name for offered in offered_tools(self.tools))
                 return [Message("tool", f"These tools can now be called: {found or 'none'}", call_id=self.call_id)]

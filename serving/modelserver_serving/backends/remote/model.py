@@ -157,10 +157,20 @@ class RemoteModel(ServedModel):
         self._failover.abort_all(message)
 
     def _info(self, task: Task | None) -> messages.ModelInfo:
+        if task == "transcribe":
+            raise unsupported("On this backend, transcription")
         # An upstream's task cannot be detected, so with `auto` every task is passed on.
         served_task = (task or "generate") if self.spec.task == "auto" else self.spec.task
         return messages.ModelInfo(
-            self.spec.backend, served_task, "", 0, self.spec.context_length or 0, self._slots.total, 0, None
+            self.spec.backend,
+            served_task,
+            "",
+            0,
+            self.spec.context_length or 0,
+            self._slots.total,
+            0,
+            None,
+            reads_images=self.spec.images.enabled,
         )
 
     async def call(self, kind: type[messages.UnaryCommand], *arguments: Any, caller: Caller = ANONYMOUS) -> Any:
@@ -184,9 +194,7 @@ class RemoteModel(ServedModel):
         # Most upstreams would ignore it without a word.
         raise unsupported("On this backend, a schema or a grammar in a raw completion")
 
-    async def score(
-        self, kind: type[messages.Embed | messages.Rerank], *arguments: Any, caller: Caller = ANONYMOUS
-    ) -> Any:
+    async def score(self, kind: type[messages.QueuedCommand], *arguments: Any, caller: Caller = ANONYMOUS) -> Any:
         self.info()
         request = EmbeddingRequest(*arguments) if kind is messages.Embed else RerankRequest(*arguments)
 

@@ -5,17 +5,20 @@ Only the parameters that were set are sent, since providers reject those that th
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
 import msgspec
 
+from modelserver_core.sizing.images import USUAL_IMAGE_TOKENS
 from modelserver_core.spec.resource import Spec
 from modelserver_serving.backends.base import Prompt
 from modelserver_serving.backends.remote.call_ids import ProviderCall, from_client
+from modelserver_serving.chat.content import data_url, split_parts
 from modelserver_serving.chat.history import merge_same_roles
-from modelserver_serving.chat.request import Conversation, Message, Options, Tool, ToolCall, unsupported
+from modelserver_serving.chat.request import IMAGE, Conversation, Image, Message, Options, Tool, ToolCall, unsupported
 
 Json = dict[str, Any]
 
@@ -65,7 +68,9 @@ def estimate_prompt_tokens(prompts: Sequence[Prompt], body: Json) -> int:
     if prompts[0].given is None:
         return sum(len(prompt.tokens) for prompt in prompts)
     text = msgspec.json.encode([body[name] for name in _PROMPT_FIELDS if name in body])
-    return math.ceil(len(text) / _BYTES_PER_TOKEN)
+    images = prompts[0].given.images if isinstance(prompts[0].given, Conversation) else []
+    text_bytes = len(text) - sum(image.base64_length for image in images)
+    return math.ceil(text_bytes / _BYTES_PER_TOKEN) + len(images) * USUAL_IMAGE_TOKENS
 
 
 def _sampling_fields(options: Options, spec: Spec) -> Json:
@@ -97,8 +102,12 @@ def _chat_fields(conversation: Conversation, spec: Spec) -> Json:
     messages: list[Message] = []
     # The Responses API has an item for each part of a turn, and providers want its reasoning and calls in one message.
     for role, run in groupby(conversation.messages, lambda message: message.role):
-        turns = list(run)
-        messages += merge_same_roles(turns) if role == "assistant" else turns
+        if role == "assistant":
+            messages += merge_same_roles(run)
+        elif role == "tool":
+            messages += _with_images_after_results(list(run))
+        else:
+            messages += run
     if spec.defaults.system and not any(message.role == "system" for message in messages):
         messages.insert(0, Message("system", spec.defaults.system))
     fields: Json = {"messages": [_message_json(message, spec) for message in messages]}
@@ -112,6 +121,14 @@ def _chat_fields(conversation: Conversation, spec: Spec) -> Json:
     if conversation.json_schema is not None:
         fields["response_format"] = _response_format(conversation.json_schema, conversation.strict)
     return fields | _template_fields(conversation, spec)
+
+
+def _with_images_after_results(results: Sequence[Message]) -> Iterator[Message]:
+    """Move the images of tools' results to a user's message, the only kind in which Chat Completions takes any."""
+    for result in results:
+        yield replace(result, content=result.content.replace(IMAGE, "[image]"), images=())
+    if images := [image for result in results for image in result.images]:
+        yield Message("user", "The images in those results:" + IMAGE * len(images), images=images)
 
 
 def _template_fields(conversation: Conversation, spec: Spec) -> Json:
@@ -150,6 +167,8 @@ def _tool_json(tool: Tool) -> Json:
 
 def _message_json(message: Message, spec: Spec) -> Json:
     fields: Json = {"role": message.role, "content": message.content}
+    if message.images:
+        fields["content"] = [_part_json(part) for part in split_parts(message)]
     if message.role == "tool":
         fields["tool_call_id"] = from_client(message.call_id).id
     if message.reasoning:
@@ -162,6 +181,15 @@ def _message_json(message: Message, spec: Spec) -> Json:
     if details := [detail for call in at_provider for detail in call.reasoning_details]:
         fields["reasoning_details"] = details
     return fields
+
+
+def _part_json(part: str | Image) -> Json:
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    image_url = {"url": data_url(part)}
+    if part.detail:
+        image_url["detail"] = part.detail
+    return {"type": "image_url", "image_url": image_url}
 
 
 def _tool_call_json(call: ToolCall, at_provider: ProviderCall) -> Json:

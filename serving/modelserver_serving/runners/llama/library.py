@@ -4,7 +4,7 @@ import ctypes
 import functools
 import logging
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from typing import Any
 import llama_cpp
 
 from modelserver_core.spec.status import ModelServerError
+from modelserver_serving.runners.interface import Chunk
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +48,16 @@ def _on_log(level: int, text: bytes, _: object) -> None:
 _log_callback = llama_cpp.llama_log_callback(_on_log)
 
 
+def capture_log(set_callback: Callable[[Any, Any], None]) -> None:
+    """Have a library of llama.cpp's, which would write to standard error, log as the rest does."""
+    set_callback(_log_callback, ctypes.c_void_p(0))
+
+
+def last_error() -> str:
+    """Return the last of `last_errors` alone."""
+    return _recent_errors[-1] if _recent_errors else "it gave no reason"
+
+
 def last_errors() -> str:
     """Return the last errors that llama.cpp logged. Its calls report a failure without the cause."""
     return "; ".join(_recent_errors) or "it gave no reason"
@@ -55,7 +66,7 @@ def last_errors() -> str:
 @functools.cache
 def start() -> ctypes.CDLL:
     """Initialize llama.cpp once, and return the library through which ggml's functions are called."""
-    llama_cpp.llama_log_set(_log_callback, ctypes.c_void_p(0))
+    capture_log(llama_cpp.llama_log_set)
     # Through libllama, to reach the ggml that it is linked to. Opening one by path gives a second, empty registry.
     ggml: ctypes.CDLL = llama_cpp.llama_cpp._lib
     # A portable build keeps one library for each processor generation here, and picks the best.
@@ -168,8 +179,35 @@ class Context:
                 llama_cpp.llama_batch_ext_set_pos(batch, index, pointer)
                 if offset >= len(tokens) - outputs:
                     llama_cpp.llama_batch_ext_set_output_logits(batch, index, True)
+        self._process()
+
+    def compute_with_images(self, chunks: Sequence[Chunk]) -> None:
+        """Run one batch in which embeddings take the place of some tokens."""
+        batch = self._batch
+        llama_cpp.llama_batch_ext_clear(batch)
+        for chunk in chunks:
+            embeddings = {rows.offset + n: row for rows in chunk.images for n, row in enumerate(rows.embeddings)}
+            for offset, token in enumerate(chunk.tokens):
+                if offset in embeddings:
+                    row = embeddings[offset]
+                    values = ctypes.cast(row.ctypes.data, ctypes.POINTER(ctypes.c_float))
+                    embedding = llama_cpp.llama_embd(values, 1, row.size)
+                    index = llama_cpp.llama_batch_ext_add_embd(batch, chunk.sequence, embedding)
+                else:
+                    index = llama_cpp.llama_batch_ext_add_token(batch, chunk.sequence, token)
+                if index < 0:
+                    raise RuntimeError(f"llama.cpp refused a token ({index})")
+                position = [chunk.start + offset] * 3 if chunk.positions is None else chunk.positions[offset].tolist()
+                # M-RoPE has a fourth dimension, which no model uses.
+                positions: Handle = (llama_cpp.llama_pos * 4)(*position)
+                llama_cpp.llama_batch_ext_set_pos(batch, index, positions)
+                if offset >= len(chunk.tokens) - chunk.outputs:
+                    llama_cpp.llama_batch_ext_set_output_logits(batch, index, True)
+        self._process()
+
+    def _process(self) -> None:
         kind = llama_cpp.LLAMA_PROCESS_TYPE_DECODE if self.memory else llama_cpp.LLAMA_PROCESS_TYPE_ENCODE
-        if status := llama_cpp.llama_process(self.handle, kind, batch):
+        if status := llama_cpp.llama_process(self.handle, kind, self._batch):
             raise RuntimeError(f"llama.cpp failed to compute ({status}): {last_errors()}")
 
     def cached_bytes(self, sequence: int) -> int:

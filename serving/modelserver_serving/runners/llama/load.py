@@ -1,11 +1,14 @@
 """Opens a GGUF model and sets it up for its task."""
 
 import contextlib
+import logging
+from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import llama_cpp
 
-from modelserver_core.sizing import kv_cache, windowed_cache
+from modelserver_core.sizing import images, kv_cache, windowed_cache
 from modelserver_core.sizing.kv_cache import MemoryNeeds, ResourceBudget
 from modelserver_core.sizing.windowed_cache import SlidingWindow
 from modelserver_core.spec.resource import Spec
@@ -18,6 +21,12 @@ from modelserver_serving.runners.llama.load_encoder import build_encoder_model, 
 from modelserver_serving.runners.llama.runner import LlamaRunner
 from modelserver_serving.runners.llama.tokenizer import LlamaTokenizer
 from modelserver_serving.runners.recommended_sampling import RecommendedSampling, recommended_sampling
+from modelserver_serving.runners.shard_layout import ShardLayout
+
+if TYPE_CHECKING:  # Only a model with images loads libmtmd.
+    from modelserver_serving.runners.llama.projector import LlamaProjector
+
+log = logging.getLogger(__name__)
 
 # ggml's numbers for its types.
 _KV_CACHE_TYPES = {"f32": 0, "f16": 1, "q4_0": 2, "q8_0": 8, "bf16": 30}
@@ -34,16 +43,25 @@ _USABLE_GPU_SHARE = 0.9
 _MAX_LAYERS = 512
 
 
-def load(spec: Spec, path: Path, source: Path | None, budget: ResourceBudget, kernels: Kernels | None = None) -> Model:
+def load(
+    spec: Spec,
+    path: Path,
+    source: Path | None,
+    budget: ResourceBudget,
+    kernels: Kernels | None = None,
+    projector_path: Path | None = None,
+) -> Model:
     """Load the GGUF file at `path`. `source` is the repository that it was converted from, if any."""
     params = llama_cpp.llama_model_default_params()
     # A sharded model's workers compute, and each has its own kernels.
     local_kernels = None if budget.workers else kernels
-    with plugin.plugged_in(local_kernels, params, path, budget):
+    with plugin.plugged_in(local_kernels, params, path, budget) as plugged_kernels:
         gpu = _choose_gpu(spec, budget)
         model = _open_model(spec, path, budget, params, on_gpu=gpu is not None)
         device = gpu.name if gpu else "cpu"
         task = detect_task(model, spec.model, source) if spec.task == "auto" else spec.task
+        if task == "transcribe":
+            raise ModelServerError("UnsupportedTask", "Only the transformers backend transcribes.")
         if task != "generate":
             context_params = _context_params(spec, budget)
             return build_encoder_model(spec, model, source, context_params, device, is_reranker=task == "rerank")
@@ -51,7 +69,9 @@ def load(spec: Spec, path: Path, source: Path | None, budget: ResourceBudget, ke
             raise ModelServerError(
                 "UnsupportedArchitecture", "This is not a causal language model, so it cannot generate."
             )
-        return _build_generator(spec, model, budget, kernels, gpu)
+        return _build_generator(
+            spec, model, budget, kernels if budget.workers else plugged_kernels, gpu, projector_path
+        )
 
 
 def _choose_gpu(spec: Spec, budget: ResourceBudget) -> library.Gpu | None:
@@ -109,7 +129,12 @@ def _context_params(spec: Spec, budget: ResourceBudget) -> llama_cpp.llama_conte
 
 
 def _build_generator(
-    spec: Spec, model: Handle, budget: ResourceBudget, kernels: Kernels | None, gpu: library.Gpu | None
+    spec: Spec,
+    model: Handle,
+    budget: ResourceBudget,
+    kernels: Kernels | None,
+    gpu: library.Gpu | None,
+    projector_path: Path | None,
 ) -> Generator:
     """Size the KV cache to the memory that the weights leave, and allocate it."""
     tokenizer = LlamaTokenizer(model)
@@ -120,23 +145,58 @@ def _build_generator(
     attentions_before = kernels.usage().attentions if kernels else 0
     needs, window = _measure_memory_needs(model, _context_params(spec, budget), tokenizer.size, mask_bytes)
 
+    projector, image_bytes = _load_projector(spec, projector_path, model, tokenizer, budget, on_gpu=gpu is not None)
+    params = _context_params(spec, budget)
+
     if budget.workers:
         shape, layout = shards.fit_to_workers(spec, model, needs, mask_bytes, budget.workers)
-        runner = LlamaRunner(model, _context_params(spec, budget), shape, _workers_use_ggml_cpu(spec, kernels))
-        return Generator(runner, tokenizer, "workers", layout=layout, sampling=_read_sampling(model))
-
-    # Measuring ran two steps, which shows whether our attention kernel covers this model.
-    has_our_attention = kernels is not None and kernels.usage().attentions > attentions_before
-    room = _kv_cache_room(spec, model, budget, on_gpu=gpu is not None, owns_gpu=owns_gpu)
-    shape = windowed_cache.fit(spec, needs, window, room, owns_gpu)
-    runner = LlamaRunner(
-        model,
-        _context_params(spec, budget),
-        shape,
-        on_ggml_cpu=gpu is None and not has_our_attention,
-        reads_other_cells=gpu is not None or not has_our_attention,
+        runner = LlamaRunner(model, params, shape, _workers_use_ggml_cpu(spec, kernels), projector=projector)
+        device = "workers"
+    else:
+        # Measuring ran two steps, which shows whether our attention kernel covers this model.
+        has_our_attention = kernels is not None and kernels.usage().attentions > attentions_before
+        budget = replace(budget, memory=max(0, budget.memory - image_bytes))
+        room = _kv_cache_room(spec, model, budget, on_gpu=gpu is not None, owns_gpu=owns_gpu)
+        runner = LlamaRunner(
+            model,
+            params,
+            windowed_cache.fit(spec, needs, window, room, owns_gpu),
+            on_ggml_cpu=gpu is None and not has_our_attention,
+            reads_other_cells=gpu is not None or not has_our_attention,
+            kernels=kernels,
+            projector=projector,
+        )
+        layout = ShardLayout()
+        device = gpu.name if gpu else "cpu"
+    return Generator(
+        runner,
+        tokenizer,
+        device,
+        layout=layout,
+        sampling=_read_sampling(model),
+        projector=projector,
+        load_adapter=runner.adapters.load,
     )
-    return Generator(runner, tokenizer, gpu.name if gpu else "cpu", sampling=_read_sampling(model))
+
+
+def _load_projector(
+    spec: Spec, path: Path | None, model: Handle, tokenizer: LlamaTokenizer, budget: ResourceBudget, on_gpu: bool
+) -> tuple["LlamaProjector | None", int]:
+    """Return the image encoder, if the model has one that works, and the main memory to keep free for it."""
+    if path is None or not spec.images.enabled:
+        return None, 0
+    from modelserver_serving.runners.llama.projector import LlamaProjector, ProjectorError
+    from modelserver_serving.weights import headers, image_encoder
+
+    try:
+        projector = LlamaProjector(path, model, tokenizer, budget.threads, on_gpu)
+    except ProjectorError as error:
+        log.warning("The model reads only text, since %s is not its image encoder: %s", path.name, error)
+        return None, 0
+    with path.open("rb") as file:
+        encoder = image_encoder.from_gguf(headers.read_header("projector.gguf", file), path.stat().st_size)
+    assert encoder is not None
+    return projector, images.buffer_bytes(spec, "llama-cpp", encoder, on_gpu) + (0 if on_gpu else encoder.file_bytes)
 
 
 def _read_sampling(model: Handle) -> RecommendedSampling:

@@ -32,8 +32,8 @@ def plug_in(kernels: Kernels) -> None:
 
 
 @contextlib.contextmanager
-def plugged_in(kernels: Kernels | None, params: Handle, path: Path, budget: ResourceBudget) -> Iterator[None]:
-    """Plug the kernels in for one model if they can be used, and adjust its `params` for them.
+def plugged_in(kernels: Kernels | None, params: Handle, path: Path, budget: ResourceBudget) -> Iterator[Kernels | None]:
+    """Plug the kernels in for one model if they can be used, and adjust its `params` for them. Yields them if so.
 
     Load the model and create all its contexts inside the block. They keep the kernels afterwards.
     """
@@ -44,7 +44,18 @@ def plugged_in(kernels: Kernels | None, params: Handle, path: Path, budget: Reso
                 stack.callback(kernels.unplug)
         except KernelsUnavailableError as error:
             log.info("ModelServer's matmul and attention kernels are not in use: %s", error)
+            kernels = None
+        yield kernels
+
+
+@contextlib.contextmanager
+def plugged_in_again(kernels: Kernels) -> Iterator[None]:
+    """Let the block create another context for a model that was loaded with the kernels."""
+    plug_in(kernels)
+    try:
         yield
+    finally:
+        kernels.unplug()
 
 
 def _plug_in_for_model(kernels: Kernels, params: Handle, path: Path, budget: ResourceBudget) -> None:

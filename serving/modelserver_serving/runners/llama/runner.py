@@ -4,14 +4,20 @@ import ctypes
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate
+from typing import TYPE_CHECKING
 
 import llama_cpp
 import numpy as np
 
 from modelserver_core.sizing.kv_cache import EngineSize
+from modelserver_kernels import Kernels
 from modelserver_serving.runners.interface import Bytes, Chunk, Floats
+from modelserver_serving.runners.llama.adapters import Adapters
 from modelserver_serving.runners.llama.library import Context, Handle
 from modelserver_serving.runners.llama.microbatch import TILE_ROWS, MicroBatch, plan_microbatches
+
+if TYPE_CHECKING:  # Only a model with images loads libmtmd.
+    from modelserver_serving.runners.llama.projector import LlamaProjector
 
 
 class LlamaRunner:
@@ -24,8 +30,16 @@ class LlamaRunner:
         shape: EngineSize,
         on_ggml_cpu: bool,
         reads_other_cells: bool = True,
+        kernels: Kernels | None = None,
+        projector: "LlamaProjector | None" = None,
     ) -> None:
-        """Allocate the KV cache. `on_ggml_cpu` says that llama.cpp's own CPU kernel computes the attention."""
+        """Allocate the KV cache. `on_ggml_cpu` says that llama.cpp's own CPU kernel computes the attention.
+
+        `kernels` are given if they are plugged in for this model.
+        """
+        # llama.cpp splits a recurrent model's batch in ways that the kernels cannot follow.
+        self.adapters = Adapters(model, kernels if shape.can_truncate else None)
+        self._projector = projector
         self.reads_other_cells = reads_other_cells
         params.n_ctx = shape.cache_tokens
         params.n_batch = params.n_ubatch = max(shape.batch_tokens, shape.sequences)
@@ -44,11 +58,10 @@ class LlamaRunner:
         self._vocabulary_size: int = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
 
     def run(self, chunks: Sequence[Chunk]) -> list[Floats]:
-        # A later micro-batch could take the cells that draft tokens have pushed out of a sliding window.
-        may_be_cut_back = self._sliding_window and any(chunk.outputs > 1 for chunk in chunks)
-        if may_be_cut_back or not self._splits_steps:
-            return self._compute(MicroBatch(0, chunks, is_joint=False))
-        microbatches = plan_microbatches(chunks, self._hidden_size)
+        microbatches = self._plan(chunks)
+        if len(microbatches) == 1 and microbatches[0].chunks is chunks:
+            return self._compute(microbatches[0])
+
         logits_by_sequence = {}
         for microbatch in microbatches:
             is_last = microbatch is microbatches[-1]
@@ -57,16 +70,25 @@ class LlamaRunner:
                 logits_by_sequence[chunk.sequence] = logits if is_last else logits.copy()
         return [logits_by_sequence[chunk.sequence] for chunk in chunks]
 
+    def _plan(self, chunks: Sequence[Chunk]) -> list[MicroBatch]:
+        with_images = [chunk for chunk in chunks if chunk.images]
+        if with_images and self._projector and self._projector.needs_whole_spans:
+            # The text comes last, so that nothing takes the cells that its draft tokens push out of a sliding window.
+            groups = [*([chunk] for chunk in with_images), [chunk for chunk in chunks if not chunk.images]]
+            return [MicroBatch(0, group, is_joint=False) for group in groups if group]
+        # A later micro-batch could take the cells that draft tokens have pushed out of a sliding window.
+        may_be_cut_back = self._sliding_window and any(chunk.outputs > 1 for chunk in chunks)
+        if with_images or may_be_cut_back or not self._splits_steps:
+            return [MicroBatch(0, chunks, is_joint=False)]
+        return plan_microbatches(chunks, self._hidden_size)
+
     def _compute(self, microbatch: MicroBatch) -> list[Floats]:
         """Run one micro-batch, and return each chunk's logits as a view of llama.cpp's buffer."""
         chunks = microbatch.chunks
-        inputs = [(chunk.sequence, chunk.start, chunk.tokens, chunk.outputs) for chunk in chunks]
-        sequence, start, tokens, outputs = inputs[-1]
-        if microbatch.is_joint and outputs < len(tokens):
-            # Moving the last chunk's first token to the front keeps llama.cpp from separating equally long chunks.
-            inputs[-1] = (sequence, start + 1, tokens[1:], outputs)
-            inputs.insert(0, (sequence, start, tokens[:1], 0))
-        self._context.compute(inputs)
+        if any(chunk.images for chunk in chunks):
+            self._compute_with_images(chunks)
+        else:
+            self._compute_text(chunks, microbatch.is_joint)
 
         ends = list(accumulate(chunk.outputs for chunk in chunks))
         if ends[-1]:
@@ -75,6 +97,29 @@ class LlamaRunner:
         else:
             logits = np.empty((0, self._vocabulary_size), np.float32)
         return [logits[end - chunk.outputs : end] for chunk, end in zip(chunks, ends, strict=True)]
+
+    def _compute_text(self, chunks: Sequence[Chunk], is_joint: bool) -> None:
+        adapters = [chunk.adapter for chunk in chunks]
+        inputs = [(chunk.sequence, _first_position(chunk), chunk.tokens, chunk.outputs) for chunk in chunks]
+        sequence, start, tokens, outputs = inputs[-1]
+        if is_joint and outputs < len(tokens):
+            # Moving the last chunk's first token to the front keeps llama.cpp from separating equally long chunks.
+            inputs[-1] = (sequence, start + 1, tokens[1:], outputs)
+            inputs.insert(0, (sequence, start, tokens[:1], 0))
+            adapters.insert(0, adapters[-1])
+        sizes = [
+            (adapter, len(tokens), outputs) for adapter, (_, _, tokens, outputs) in zip(adapters, inputs, strict=True)
+        ]
+        with self.adapters.applied(self._context, sizes):
+            self._context.compute(inputs)
+
+    def _compute_with_images(self, chunks: Sequence[Chunk]) -> None:
+        assert self._projector is not None
+        sizes = [(chunk.adapter, len(chunk.tokens), chunk.outputs) for chunk in chunks]
+        llama_cpp.llama_set_causal_attn(self._context.handle, not self._projector.is_bidirectional)
+        with self.adapters.applied(self._context, sizes):
+            self._context.compute_with_images(chunks)
+        llama_cpp.llama_set_causal_attn(self._context.handle, True)
 
     def holds(self, sequence: int, length: int) -> bool:
         if not self.shape.can_truncate or not self._sliding_window:
@@ -109,6 +154,10 @@ class LlamaRunner:
 
     def erase(self) -> None:
         llama_cpp.llama_memory_clear(self._context.memory, True)
+
+
+def _first_position(chunk: Chunk) -> int:
+    return chunk.start if chunk.positions is None else int(chunk.positions[0, 0])
 
 
 def _pointer(buffer: Bytes) -> Handle:

@@ -84,7 +84,9 @@ def kv_cache_room(model: Any, step_bytes: int) -> int:
 
 @torch.inference_mode()
 def _gives_finite_output(model: Any, tokens: list[int]) -> bool:
-    output = model(input_ids=torch.tensor([tokens], device=model.device))
+    # A speech model's decoder also runs without audio.
+    text_model = model.get_decoder() if model.config.is_encoder_decoder else model
+    output = text_model(input_ids=torch.tensor([tokens], device=model.device))
     values = output["logits"] if "logits" in output else output["last_hidden_state"]
     return bool(values.isfinite().all())
 

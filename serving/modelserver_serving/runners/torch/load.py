@@ -8,22 +8,25 @@ from typing import Any
 import torch
 import transformers
 
-from modelserver_core.sizing import kv_cache
+from modelserver_core.sizing import images, kv_cache
 from modelserver_core.sizing.kv_cache import ResourceBudget
 from modelserver_core.spec.resource import Spec, Task
 from modelserver_core.spec.status import ModelServerError
 from modelserver_core.task import detect_task
 from modelserver_serving.runners.causal_reranker import CausalReranker
-from modelserver_serving.runners.interface import Encoder, EncoderModel, Generator, Model
+from modelserver_serving.runners.interface import Encoder, EncoderModel, Generator, Model, SpeechModel
 from modelserver_serving.runners.recommended_sampling import recommended_sampling
 from modelserver_serving.runners.rerank_prompt import find_rerank_prompt
 from modelserver_serving.runners.sentence_model import list_file_names, read_json, read_sentence_model
 from modelserver_serving.runners.torch import gpus
+from modelserver_serving.runners.torch.adapters import load_adapter
 from modelserver_serving.runners.torch.answer_logits import answer_logits
 from modelserver_serving.runners.torch.encoder import TransformersEncoder
+from modelserver_serving.runners.torch.load_projector import can_read_images, load_projector
 from modelserver_serving.runners.torch.select_runner import select_runner, trained_context
 from modelserver_serving.runners.torch.small_batch_linear import speed_up_linear_layers
 from modelserver_serving.runners.torch.tokenizer import TransformersTokenizer
+from modelserver_serving.weights import image_encoder
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +34,7 @@ _AUTO_CLASS_BY_TASK = {
     "generate": "AutoModelForCausalLM",
     "embed": "AutoModel",
     "rerank": "AutoModelForSequenceClassification",
+    "transcribe": "AutoModelForSpeechSeq2Seq",
 }
 _SAFE_LOADING: dict[str, Any] = {"trust_remote_code": False, "local_files_only": True}
 _TRIAL_TEXT = "The quick brown fox jumps over the lazy dog, twice."
@@ -38,8 +42,15 @@ _TRIAL_TEXT = "The quick brown fox jumps over the lazy dog, twice."
 _WIDENED_WEIGHTS_FACTOR = 1.5
 
 
-def load(spec: Spec, path: Path, source: Path | None, budget: ResourceBudget, kernels: object = None) -> Model:
-    """Load the model in the folder `path`. `source` and `kernels` are unused: only llama.cpp needs them."""
+def load(
+    spec: Spec,
+    path: Path,
+    source: Path | None,
+    budget: ResourceBudget,
+    kernels: object = None,
+    projector_path: Path | None = None,
+) -> Model:
+    """Load the model in the folder `path`. Only llama.cpp needs `source`, `kernels` and `projector_path`."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(budget.threads)
@@ -56,7 +67,8 @@ def load(spec: Spec, path: Path, source: Path | None, budget: ResourceBudget, ke
     if task == "auto":
         task = detect_task(spec.model, model_class, config.model_type, list_file_names(path))
     is_causal_reranker = task == "rerank" and model_class.endswith("ForCausalLM")
-    auto_class = _find_auto_class(config, "generate" if is_causal_reranker else task)
+    reads_images = task == "generate" and spec.images.enabled and can_read_images(config)
+    auto_class = _find_auto_class(config, "generate" if is_causal_reranker else task, reads_images)
     inner_tokenizer = _load_tokenizer(path)
     load_model = partial(_load_model, auto_class, path, config, task)
     if on_gpu:
@@ -72,7 +84,12 @@ def load(spec: Spec, path: Path, source: Path | None, budget: ResourceBudget, ke
     log.info("Computing in %s", str(model.dtype).removeprefix("torch."))
 
     if task == "generate":
-        return _build_generator(spec, path, budget, config, model, tokenizer, device)
+        return _build_generator(spec, path, budget, config, model, tokenizer, device, reads_images)
+    if task == "transcribe":
+        from modelserver_serving.runners.torch.whisper import WhisperTranscriber  # Only it loads FFmpeg.
+
+        extractor = transformers.WhisperFeatureExtractor.from_pretrained(path, **_SAFE_LOADING)
+        return SpeechModel(WhisperTranscriber(model, tokenizer, extractor), tokenizer, device)
     sentence_model = read_sentence_model(path, spec)
     trained_length = min(trained_context(config), tokenizer.inner.model_max_length)
     max_length = max(trained_length, sentence_model.max_length or 0)
@@ -96,14 +113,19 @@ def _build_generator(
     model: Any,
     tokenizer: TransformersTokenizer,
     device: str,
+    reads_images: bool,
 ) -> Generator:
     """Size the KV cache to the memory that the weights leave, and pick a runner."""
     on_gpu = device != "cpu"
     hidden_size = model.get_input_embeddings().weight.shape[1]
     step_bytes = kv_cache.step_bytes(spec, "transformers", hidden_size, on_gpu)
+    projector = load_projector(model, tokenizer.inner, path, _SAFE_LOADING) if reads_images else None
+    encoder = image_encoder.from_config(read_json(path / "config.json")) if projector else None
     if on_gpu:
-        room = gpus.kv_cache_room(model, step_bytes)
+        encoding_bytes = images.encoding_bytes(spec, "transformers", encoder) if encoder else 0
+        room = gpus.kv_cache_room(model, step_bytes + encoding_bytes)
     else:
+        step_bytes += images.buffer_bytes(spec, "transformers", encoder, gpu=False) if encoder else 0
         is_widened = model.dtype == torch.float32 and _can_widen(config, path, budget)
         speed_up_linear_layers(model, is_widened)
         weight_bytes = model.get_memory_footprint()
@@ -111,8 +133,11 @@ def _build_generator(
             weight_bytes = int(weight_bytes * _WIDENED_WEIGHTS_FACTOR)
         room = kv_cache.host_room(budget, weight_bytes + step_bytes + kv_cache.PROCESS_BYTES["transformers"])
     trial_tokens = tokenizer.encode(_TRIAL_TEXT, True)
-    runner = select_runner(model, trial_tokens, lambda needs: kv_cache.fit(spec, needs, room, on_gpu))
-    return Generator(runner, tokenizer, device, sampling=recommended_sampling(model.generation_config.to_dict()))
+    runner = select_runner(model, trial_tokens, lambda needs: kv_cache.fit(spec, needs, room, on_gpu), projector)
+    sampling = recommended_sampling(model.generation_config.to_dict())
+    return Generator(
+        runner, tokenizer, device, sampling=sampling, projector=projector, load_adapter=partial(load_adapter, model)
+    )
 
 
 def _load_config(path: Path) -> Any:
@@ -155,12 +180,13 @@ def _load_tokenizer(path: Path) -> Any:
         ) from None
 
 
-def _find_auto_class(config: Any, task: Task) -> Any:
+def _find_auto_class(config: Any, task: Task, reads_images: bool) -> Any:
     auto_class = getattr(transformers, _AUTO_CLASS_BY_TASK[task])
-    if task == "generate" and type(config) not in auto_class._model_mapping:
+    if reads_images or (task == "generate" and type(config) not in auto_class._model_mapping):
         # Some models, such as Mistral 3, have only a class that also takes images.
         auto_class = transformers.AutoModelForImageTextToText
-    if type(config) not in auto_class._model_mapping or config.is_encoder_decoder:
+    suits_task = config.model_type == "whisper" if task == "transcribe" else not config.is_encoder_decoder
+    if type(config) not in auto_class._model_mapping or not suits_task:
         raise ModelServerError("UnsupportedTask", f"A {config.model_type} model cannot serve the task {task}.")
     return auto_class
 

@@ -6,7 +6,7 @@ The model's own code computes everything but attention, so this serves any model
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -16,6 +16,11 @@ from transformers import AttentionInterface
 
 from modelserver_core.sizing.kv_cache import EngineSize
 from modelserver_serving.runners.interface import Bytes, Chunk, Floats
+from modelserver_serving.runners.torch.forward import forward, position_ids
+
+if TYPE_CHECKING:
+    from modelserver_serving.runners.torch.projector import TransformersProjector
+
 
 _ATTENTION_NAME = "modelserver_packed"
 # Sequences decode in one attention call while the longest is within this factor and margin of the shortest.
@@ -47,11 +52,12 @@ class PackedRunner:
     reads_other_cells = False
     can_truncate_restored = True
 
-    def __init__(self, model: Any, shape: EngineSize) -> None:
+    def __init__(self, model: Any, shape: EngineSize, projector: "TransformersProjector | None" = None) -> None:
         if not model.is_backend_compatible():
             raise PackingUnsupportedError("its attention cannot be replaced")
         self.shape = shape
         self._model = model
+        self._projector = projector
         self._device = model.device
         self._is_on_several_gpus = len(set(getattr(model, "hf_device_map", {}).values())) > 1
         self._dtype = model.dtype
@@ -67,7 +73,8 @@ class PackedRunner:
         self._new_cells = torch.empty(0)
 
         AttentionInterface.register(_ATTENTION_NAME, self._attend)
-        model.set_attn_implementation(_ATTENTION_NAME)
+        # An image encoder keeps its own attention.
+        model.set_attn_implementation({"text_config": _ATTENTION_NAME} if projector else _ATTENTION_NAME)
 
     @property
     def token_bytes(self) -> int:
@@ -86,22 +93,19 @@ class PackedRunner:
         self._layers_done = 0
         ordered = [chunk for group in self._groups for chunk in group]
 
-        tokens: list[int] = []
-        positions: list[int] = []
         new_cells: list[int] = []
         output_rows: list[int] = []
         for chunk in ordered:
-            end = chunk.start + len(chunk.tokens)
-            tokens += chunk.tokens
-            positions += range(chunk.start, end)
-            new_cells += chunk.cells[chunk.start : end]
-            output_rows += range(len(tokens) - chunk.outputs, len(tokens))
+            new_cells += chunk.cells[chunk.start : chunk.start + len(chunk.tokens)]
+            output_rows += range(len(new_cells) - chunk.outputs, len(new_cells))
         output_rows = output_rows or [0]  # The model must compute some row.
         self._new_cells = self._tensor(new_cells)
 
-        logits = self._model(
-            input_ids=self._tensor([tokens]),
-            position_ids=self._tensor([positions]),
+        logits = forward(
+            self._model,
+            self._projector,
+            ordered,
+            position_ids=position_ids(ordered).to(self._device),
             # A tensor would be on the first GPU, and could not index the last layer's output.
             logits_to_keep=output_rows if self._is_on_several_gpus else self._tensor(output_rows),
             use_cache=False,
@@ -189,17 +193,27 @@ class PackedRunner:
             padded = [cells + cells[:1] * (longest - len(cells)) for cells in visible]
             mask = None
             if chunk_length > 1 or len(visible[0]) < longest:
-                mask = self._causal_mask(visible, chunk_length, longest, window)
+                mask = self._mask(visible, chunk_length, longest, window, self._sees_ahead(group[0], window))
             end_row = first_row + chunk_length * len(group)
             calls.append(_AttentionCall(slice(first_row, end_row), self._tensor(padded), mask))
             first_row = end_row
         return calls
 
-    def _causal_mask(self, visible: list[list[int]], chunk_length: int, longest: int, window: int | None) -> Tensor:
-        """Return an additive mask that hides later tokens, padding, and tokens that have left the window."""
+    def _sees_ahead(self, chunk: Chunk, window: int | None) -> bool:
+        """Whether the chunk is an image whose tokens all attend to each other, in the layers with this window."""
+        if self._projector is None or not chunk.images or len(chunk.tokens) == 1:
+            return False
+        return ("sliding_attention" if window else "full_attention") in self._projector.bidirectional_layers
+
+    def _mask(
+        self, visible: list[list[int]], chunk_length: int, longest: int, window: int | None, sees_ahead: bool
+    ) -> Tensor:
+        """Return an additive mask that hides padding, tokens that have left the window and, as a rule, later ones."""
         query_indexes = self._tensor([range(len(cells) - chunk_length, len(cells)) for cells in visible])
         distance = query_indexes[:, None, :, None] - torch.arange(longest, device=self._device)
-        hidden = (distance < 0) | (distance >= (window or longest))
+        hidden = distance >= (window or longest)
+        if not sees_ahead:
+            hidden |= distance < 0
         return torch.zeros_like(hidden, dtype=self._dtype).masked_fill_(hidden, -torch.inf)
 
     def _tensor(self, values: Sequence[Any]) -> Tensor:

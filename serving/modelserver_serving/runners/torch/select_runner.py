@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -12,6 +12,10 @@ from modelserver_core.sizing.kv_cache import DEFAULT_CONTEXT_CAP, GATHER_FACTOR,
 from modelserver_serving.runners.interface import Chunk, Floats, Runner
 from modelserver_serving.runners.torch.packed import PackedRunner, PackingUnsupportedError
 from modelserver_serving.runners.torch.sequential import SequentialRunner
+
+if TYPE_CHECKING:
+    from modelserver_serving.runners.torch.projector import TransformersProjector
+
 
 log = logging.getLogger(__name__)
 
@@ -30,14 +34,19 @@ def trained_context(config: Any) -> int:
     return DEFAULT_CONTEXT_CAP
 
 
-def select_runner(model: Any, tokens: list[int], fit: Callable[[MemoryNeeds], EngineSize]) -> Runner:
+def select_runner(
+    model: Any,
+    tokens: list[int],
+    fit: Callable[[MemoryNeeds], EngineSize],
+    projector: "TransformersProjector | None" = None,
+) -> Runner:
     """Return a packed runner if that gives the model's own logits, and else a sequential one.
 
     `tokens` are eight or more tokens of ordinary text. `fit` sizes the KV cache for the measured needs.
     """
     trial = _Trial(model, tokens[:_TRIAL_TOKENS])
     needs = MemoryNeeds(trained_context(model.config.get_text_config()), trial.vocabulary_size, token_bytes=0)
-    if packed := _try_packed_runner(model, trial):
+    if packed := _try_packed_runner(model, trial, projector):
         packed.resize(fit(replace(needs, token_bytes=int(packed.token_bytes * GATHER_FACTOR))))
         return packed
 
@@ -54,7 +63,7 @@ def select_runner(model: Any, tokens: list[int], fit: Callable[[MemoryNeeds], En
     needs = replace(
         needs, token_bytes=sizes[1] - sizes[0], state_bytes=sizes[0], can_truncate=False, shares_cells=False
     )
-    runner = SequentialRunner(model, fit(needs))
+    runner = SequentialRunner(model, fit(needs), projector)
     runner.resumes_in_chunks = probe.resumes_in_chunks
     return runner
 
@@ -84,11 +93,11 @@ class _Trial:
         return bool(difference <= self._tolerance * np.linalg.norm(self._expected))
 
 
-def _try_packed_runner(model: Any, trial: _Trial) -> PackedRunner | None:
+def _try_packed_runner(model: Any, trial: _Trial, projector: "TransformersProjector | None") -> PackedRunner | None:
     """Return a packed runner that has passed the trial, or restore the model's own attention and return None."""
     own_attention = model.config._attn_implementation
     try:
-        runner = PackedRunner(model, _TRIAL_SHAPE)
+        runner = PackedRunner(model, _TRIAL_SHAPE, projector)
         if not trial.passes(runner):
             raise PackingUnsupportedError("packing changes its output")
     except (PackingUnsupportedError, AttributeError, TypeError, ValueError, IndexError, RuntimeError) as error:

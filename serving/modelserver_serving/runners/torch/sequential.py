@@ -4,13 +4,17 @@ import copy
 import inspect
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from modelserver_core.sizing.kv_cache import EngineSize
-from modelserver_serving.runners.interface import Chunk, Floats
+from modelserver_serving.runners.interface import Chunk, Floats, ImageRows
+from modelserver_serving.runners.torch.forward import forward, position_ids
+
+if TYPE_CHECKING:
+    from modelserver_serving.runners.torch.projector import TransformersProjector
 
 
 @dataclass
@@ -24,12 +28,13 @@ class SequentialRunner:
 
     reads_other_cells = False
 
-    def __init__(self, model: Any, shape: EngineSize) -> None:
+    def __init__(self, model: Any, shape: EngineSize, projector: "TransformersProjector | None" = None) -> None:
         self.shape = shape
         self.resumes_in_chunks = True
         """False for recurrent layers that can continue from a state only one token at a time."""
         self._model = model
-        self._trims_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
+        self._projector = projector
+        self._option_names = inspect.signature(model.forward).parameters
         rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
         self._rescales_after = 0
         """The length past which LongRoPE encodes every position differently."""
@@ -47,7 +52,7 @@ class SequentialRunner:
         for chunk in chunks:
             state = self._states.setdefault(chunk.sequence, _SequenceState())
             takes_whole_chunk = self.resumes_in_chunks or state.cache is None
-            parts = [chunk.tokens] if takes_whole_chunk else [[token] for token in chunk.tokens]
+            parts = [chunk] if takes_whole_chunk else _single_tokens(chunk)
             logits = torch.cat([self._forward(state, part, max(1, chunk.outputs)) for part in parts])
             results.append(logits[len(logits) - chunk.outputs :].float().cpu().numpy())
         return results
@@ -66,23 +71,41 @@ class SequentialRunner:
     def erase(self) -> None:
         pass
 
-    def _forward(self, state: _SequenceState, tokens: list[int], outputs: int) -> Tensor:
-        """Append tokens to a sequence, and return the logits of the last `outputs` of them."""
-        if len(state.tokens) <= self._rescales_after < len(state.tokens) + len(tokens):
+    def _forward(self, state: _SequenceState, chunk: Chunk, outputs: int) -> Tensor:
+        """Append a chunk to its sequence, and return the logits of its last `outputs` tokens."""
+        if len(state.tokens) <= self._rescales_after < len(state.tokens) + len(chunk.tokens):
             state.cache = None  # The whole sequence must be recomputed.
-        state.tokens += tokens
+        state.tokens += chunk.tokens
         options: dict[str, Any] = {}
         if state.cache is None:
-            tokens = state.tokens  # A model that keeps no cache reads the whole sequence each time.
+            # A model that keeps no cache reads the whole sequence each time.
+            chunk = chunk._replace(tokens=state.tokens)
         else:
             options["cache"] = state.cache
-        input_ids = torch.tensor([tokens], device=self._model.device)
-        if self._trims_logits:
+        if "logits_to_keep" in self._option_names:
             options["logits_to_keep"] = outputs
-        output = self._model(input_ids=input_ids, use_cache=True, **options)
+        if chunk.positions is not None:
+            options["position_ids"] = position_ids([chunk]).to(self._model.device)
+        if chunk.images and self._projector and self._projector.bidirectional_layers:
+            name = "mm_token_type_ids" if "mm_token_type_ids" in self._option_names else "token_type_ids"
+            options[name] = (torch.arange(len(state.tokens))[None] >= chunk.start).long().to(self._model.device)
+        output = forward(self._model, self._projector, [chunk], use_cache=True, **options)
         state.cache = output.get("cache")
         logits: Tensor = output.logits[0, -outputs:]
         return logits
+
+
+def _single_tokens(chunk: Chunk) -> list[Chunk]:
+    embeddings = {rows.offset + n: row for rows in chunk.images for n, row in enumerate(rows.embeddings)}
+    return [
+        chunk._replace(
+            start=chunk.start + offset,
+            tokens=[token],
+            images=[ImageRows(0, embeddings[offset][None])] if offset in embeddings else (),
+            positions=None if chunk.positions is None else chunk.positions[offset : offset + 1],
+        )
+        for offset, token in enumerate(chunk.tokens)
+    ]
 
 
 def _find_tensors(value: Any, depth: int = 5) -> Iterator[Tensor]:

@@ -11,6 +11,8 @@ from modelserver_core.sizing.footprint import WRITTEN_DIRECTLY
 
 CHECK_TOKENIZER = "tokenizer"
 """In place of a quantization, this asks for the vocabulary alone."""
+PROJECTOR_PREFIX = "projector-"
+"""Before a quantization, this asks for the image encoder."""
 # llama.cpp's default is 8 GiB.
 _QUANTIZER_BUFFER_BYTES = 128 * 2**20
 
@@ -34,7 +36,7 @@ def _has_optional_draft_layers() -> bool:
 def _run_converter(converter_folder: str, outtype: str, outfile: str, *options: str) -> None:
     sys.path.insert(0, converter_folder)
     # The engine never loads the layers that predict further tokens, and fine-tunes often lack their weights.
-    if _has_optional_draft_layers():
+    if "--mmproj" not in options and _has_optional_draft_layers():
         options = (*options, "--no-mtp")
     script = os.path.join(converter_folder, "convert_hf_to_gguf.py")
     sys.argv = [script, "model", "--outtype", outtype, "--outfile", outfile, *options]
@@ -59,6 +61,8 @@ def main(converter_folder: str, quantization: str) -> None:
     sys.addaudithook(_block_network)
     if quantization == CHECK_TOKENIZER:
         _run_converter(converter_folder, "f16", "model.gguf", "--vocab-only")
+    elif quantization.startswith(PROJECTOR_PREFIX):
+        _run_converter(converter_folder, quantization.removeprefix(PROJECTOR_PREFIX).lower(), "model.gguf", "--mmproj")
     elif quantization in ("auto", *WRITTEN_DIRECTLY):
         _run_converter(converter_folder, quantization.lower(), "model.gguf")
     else:

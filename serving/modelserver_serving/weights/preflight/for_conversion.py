@@ -54,6 +54,8 @@ def _tokenizer_obstacle(repository: Repository) -> Obstacle | None:
 
 def _task_obstacle(repository: Repository, task: Task) -> Obstacle | None:
     name = repository.model_type or repository.model_class
+    if "transcribe" in (task, repository.own_task):
+        return obstacle.NO_SPEECH_ON_LLAMA_CPP
     if repository.is_encoder_decoder and repository.model_class != "T5EncoderModel":
         return obstacle.encoder_decoder(name)
     if task == "generate":

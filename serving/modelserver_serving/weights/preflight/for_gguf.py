@@ -58,6 +58,8 @@ def _tokenizer_obstacle(header: Header) -> Obstacle | None:
 
 def _task_obstacle(header: Header, task: Task) -> Obstacle | None:
     architecture = header["general.architecture"]
+    if task == "transcribe":
+        return obstacle.NO_SPEECH_ON_LLAMA_CPP
     if architecture == "t5":
         return obstacle.encoder_decoder(architecture)
     if task == "generate" and _is_bidirectional(header):

@@ -46,6 +46,10 @@ def task_obstacle(repository: Repository, task: Task) -> Obstacle | None:
     model_type = repository.model_type
     if model_type is None or model_type not in KNOWN["transformers_model_types"]:
         return None
+    if repository.own_task == "transcribe":
+        return None if task == "transcribe" else obstacle.wrong_task(f"A Whisper model cannot serve the task {task}")
+    if task == "transcribe":
+        return obstacle.wrong_task(f"This {model_type} model cannot transcribe, as only Whisper models do")
     if repository.is_encoder_decoder:
         return obstacle.encoder_decoder(model_type)
     if task == "generate" and repository.is_bidirectional:

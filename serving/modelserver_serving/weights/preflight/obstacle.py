@@ -33,3 +33,4 @@ def no_reranker(name: str) -> Obstacle:
 
 # llama.cpp marks both texts of a pair as the first, and its converter drops BERT's pooler.
 BERT_RERANKER_ON_LLAMA_CPP = wrong_task("llama.cpp cannot give a BERT reranker's true scores")
+NO_SPEECH_ON_LLAMA_CPP = wrong_task("Only the transformers backend transcribes, and only with a Whisper model")

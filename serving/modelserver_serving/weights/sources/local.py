@@ -31,7 +31,7 @@ class LocalFiles:
         self._selection = select(spec, names, within="" if is_folder else path.name)
 
     def list_files(self) -> tuple[Selection, Mapping[str, int]]:
-        return self._selection, {name: (self.folder / name).stat().st_size for name in self._selection.files}
+        return self._selection, {name: (self.folder / name).stat().st_size for name in self._selection.all_files}
 
     def read_header(self, name: str) -> Header:
         with (self.folder / name).open("rb") as stream:

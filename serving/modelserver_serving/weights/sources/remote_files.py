@@ -30,16 +30,19 @@ class RemoteFiles:
     ) -> None:
         self._title = str(spec.reference)
         self._selection = select(spec, files, within)
-        self._files = {name: files[name] for name in self._selection.files}
+        self._files = {name: files[name] for name in self._selection.all_files}
         if not all(is_safe_path(name) for name in self._files):
             raise ModelServerError("NotAModel", f"{spec.reference} has a file whose name leads outside its folder.")
         wanted_digest = (spec.download.sha256 or "").lower()
         if wanted_digest:
-            if any(file.sha256 not in (None, wanted_digest) for file in self._files.values()):
+            [name] = self._selection.files
+            if self._files[name].sha256 not in (None, wanted_digest):
                 raise wrong_digest(spec)
-            self._files = {name: replace(file, sha256=wanted_digest) for name, file in self._files.items()}
+            self._files[name] = replace(self._files[name], sha256=wanted_digest)
         # Without a digest, the query in spec.model may be all that tells two models apart.
-        self.pin: str | None = pin or _compute_pin(wanted_digest or spec.model.strip(), self._files)
+        # The projector is left out, so that `spec.images` changes neither the pin nor the folder.
+        model_files = {name: self._files[name] for name in self._selection.files}
+        self.pin: str | None = pin or _compute_pin(wanted_digest or spec.model.strip(), model_files)
         self.folder = download_folder(parent, self.pin, self._selection.files)
 
     def list_files(self) -> tuple[Selection, Mapping[str, int]]:

@@ -71,15 +71,15 @@ class TarLayers:
             self._extract(archives / str(layer.sha256), unpacked)
 
         selection = self._select()
-        for name in selection.files:
+        for name in selection.all_files:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (unpacked / name).replace(folder / name)
         shutil.rmtree(unpacked)
         shutil.rmtree(archives)
 
-        digests = {name: sha256_of(folder / name) for name in selection.files}
+        digests = {name: sha256_of(folder / name) for name in selection.all_files}
         wanted_digest = self._spec.download.sha256
-        if wanted_digest and list(digests.values()) != [wanted_digest.lower()]:
+        if wanted_digest and digests[selection.files[0]] != wanted_digest.lower():
             raise wrong_digest(self._spec)
         return selection, digests
 
@@ -114,7 +114,7 @@ class TarLayers:
         folder, file_name = posixpath.split(name)
         if file_name == "model.safetensors":
             return posixpath.join(folder, "config.json") in self._sizes
-        return name.endswith(".gguf")
+        return name.endswith(".gguf") and "mmproj" not in file_name.lower()
 
     def _read_layer(self, stream: IO[bytes]) -> Iterator[tuple[str, IO[bytes]]]:
         """Yield the name and content of each data file in a layer, and apply the layer's changes to `_sizes`."""

@@ -13,7 +13,7 @@ from modelserver_serving.engine.job import Job
 from modelserver_serving.engine.parking import Parking
 from modelserver_serving.engine.sampling import NumpySampler
 from modelserver_serving.engine.scheduler import Scheduler
-from modelserver_serving.engine.state_buffers import memory_buffer
+from modelserver_serving.runners.buffers import memory_buffer
 from modelserver_serving.runners.vocabulary import Vocabulary
 
 _VOCABULARY_SIZE = 7

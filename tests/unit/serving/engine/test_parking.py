@@ -5,7 +5,7 @@ import pytest
 
 from modelserver_core.protocol.caller import Caller
 from modelserver_serving.engine import parking
-from modelserver_serving.engine.state_buffers import disk_buffer
+from modelserver_serving.runners.buffers import disk_buffer
 from tests.support.machine import eventually
 from tests.unit.serving.engine.fake_engine import FakeEngine, hashed, random_tokens, reference_output
 
@@ -100,7 +100,7 @@ def test_concurrent_turns_get_the_same_answers_as_without_any_cache(seed):
 
 def test_disk_buffer_keeps_its_bytes_and_leaves_no_file(tmp_path, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    monkeypatch.setattr("modelserver_serving.engine.state_buffers._MIN_FREE_DISK_SHARE", 0)
+    monkeypatch.setattr("modelserver_serving.runners.buffers._MIN_FREE_DISK_SHARE", 0)
     buffer = disk_buffer(10_000)
     buffer[:] = 7
     assert (np.sum(buffer), list(tmp_path.iterdir())) == (70_000, [])

@@ -1,4 +1,4 @@
-"""Buffers for the saved state of parked sequences: in memory, or in files that have no name."""
+"""Large buffers, for parked sequences and adapters: in memory, or in files that have no name."""
 
 import mmap
 import os
@@ -33,6 +33,14 @@ def disk_buffer(size: int) -> Bytes:
             os.posix_fallocate(file.fileno(), 0, size)
         file.truncate(size)
         return np.frombuffer(mmap.mmap(file.fileno(), size), np.uint8)
+
+
+def reclaimable_buffer(size: int) -> Bytes:
+    """Return a buffer that the system can page out when memory is short, unless the disk is short too."""
+    try:
+        return disk_buffer(size)
+    except OSError:
+        return memory_buffer(size)
 
 
 def read_ahead(buffer: Bytes) -> None:
