@@ -125,6 +125,9 @@ def _assess(namespace: str, name: str, status: dict[str, Any]) -> _Assessment:
         summary = f"{serving}, and is getting new pods{download}."
         return _Assessment("working", "RollingOut", summary, [progressing["message"]])
 
+    if loading := [adapter["name"] for adapter in status.get("adapters", ()) if adapter["state"] == "Loading"]:
+        return _Assessment("working", "LoadingAdapters", f"{serving}, and is loading {', '.join(loading)}.", notes)
+
     if is_ready:
         advice = f"To try it: modelserver chat -n {namespace} {name}"
         return _Assessment("well", "Serving", f"{serving}.", [*notes, advice])

@@ -6,6 +6,7 @@ from modelserver_core import names
 from modelserver_core.sizing.resolution import Resolution
 from modelserver_core.spec.resource import Spec
 from modelserver_core.spec.status import ModelServerError, Problem, Sizing
+from modelserver_operator.adapters import AdapterPlan, plan_adapters
 from modelserver_operator.manifests import drift, resolve_job, shard_workers, volumes
 from modelserver_operator.manifests.canary import build_canary_deployment, build_canary_service
 from modelserver_operator.manifests.deletion_costs import set_deletion_costs
@@ -45,6 +46,7 @@ class Plan:
     target_revision_id: str | None = None
     """The revision that the spec asks for."""
     is_paused: bool = False
+    adapters: AdapterPlan = field(default_factory=AdapterPlan)
 
     @property
     def running(self) -> Revision | None:
@@ -81,11 +83,16 @@ def make_plan(observed: Observed, spec: Spec, settings: Settings) -> Plan:
     intent_hash = hash_intent(resource, spec)
     attempt_hash = hash_attempt(intent_hash, spec)
     rollout = strategy.mark_good_if_proved(_load_history(observed, spec, intent_hash), observed, spec, attempt_hash)
-    if annotation(resource, names.PAUSED_ANNOTATION) not in (None, "false"):
-        return plan_standstill(Plan(spec, rollout=rollout, is_paused=True), observed)
-
-    plan = Plan(spec, blocking_problem=missing_claim_problem(claims), rollout=rollout).with_changes(*pairs)
     resolution = resolve_job.stored_resolution(observed, spec)
+    adapters = plan_adapters(observed, spec, resolution)
+    if annotation(resource, names.PAUSED_ANNOTATION) not in (None, "false"):
+        return plan_standstill(
+            Plan(spec, rollout=rollout, is_paused=True, adapters=AdapterPlan(statuses=adapters.statuses)), observed
+        )
+
+    missing_claim = missing_claim_problem({name: claims[name] for name in volumes.claim_names(observed.key.name, spec)})
+    plan = Plan(spec, blocking_problem=missing_claim, rollout=rollout, adapters=adapters)
+    plan = plan.with_changes(*pairs, *adapters.objects)
     plan = _plan_resolve_job(plan, observed, spec, settings, resolution, attempt_hash)
     desired = None
     if resolution and not plan.blocking_problem:

@@ -97,7 +97,7 @@ class Reconciler:
         autoscaling = spec.autoscaling
         if autoscaling and await self._cluster.has_external_autoscaler(key):
             autoscaling = None
-        claim_names = volumes.claim_names(key.name, spec)
+        claim_names = volumes.claim_names(key.name, spec) + volumes.adapter_claim_names(key.name, spec)
         observed = await self._cluster.observe(resource, claim_names, is_remote=spec.remote is not None)
         observed = replace(observed, check_report=self._checks.report(key))
         if autoscaling:
@@ -166,11 +166,14 @@ def _requeue_seconds(observed: Observed, plan: Plan, status: Status) -> float:
     is_rolling_out = history.last_good and history.candidate and plan.spec and plan.spec.replicas
     if is_rolling_out or plan.rollout.upgrade_delay == "UpgradeQueued" or observed.fetch_logs:
         return _FAST_REQUEUE_SECONDS
+    if plan.adapters.is_changing:
+        return _FAST_REQUEUE_SECONDS
     is_degraded = any(item.type == "Degraded" and item.status == "True" for item in status.conditions)
     if is_degraded or plan.job or observed.stuck_objects or observed.canary_deployment:
         return _SLOW_REQUEUE_SECONDS
     # No watched object changes when a head reassigns its shards, or when an upstream fails.
     has_unready_remote_pod = plan.spec and plan.spec.remote and status.ready_replicas < status.replicas
-    if observed.worker_objects or has_unready_remote_pod:
+    awaits_adapter = any(adapter.state == "Loading" for adapter in plan.adapters.statuses)
+    if observed.worker_objects or has_unready_remote_pod or awaits_adapter:
         return _SLOW_REQUEUE_SECONDS
     return _RESYNC_SECONDS

@@ -53,7 +53,9 @@ def make_status(observed: Observed, plan: Plan, apply_problem: Problem | None, s
     """Compute the status. `apply_problem` is why one of the plan's objects could not be written."""
     problem = plan.blocking_problem or apply_problem or _job_or_pod_problem(observed, plan)
     degradation = _rollback_problem(plan) or problem
-    phase, ready = _phase_and_readiness(observed, plan, problem, is_degraded=degradation is not None)
+    # A failed adapter needs attention, but holds up no rollout.
+    needs_attention = degradation or plan.adapters.problem
+    phase, ready = _phase_and_readiness(observed, plan, problem, is_degraded=needs_attention is not None)
     service_name = names.child_name(observed.key.name)
     last_good = plan.rollout.history.last_good
     warnings = _autoscaling_warnings(observed, plan.spec, settings) if plan.spec else []
@@ -62,7 +64,7 @@ def make_status(observed: Observed, plan: Plan, apply_problem: Problem | None, s
     conditions = [
         _build_condition(observed, "Ready", ready),
         _build_condition(observed, "Progressing", _progressing(observed, plan, rollout, degradation)),
-        _build_condition(observed, "Degraded", _degraded(degradation)),
+        _build_condition(observed, "Degraded", _degraded(needs_attention)),
     ]
     if unenforced := auth_problem(observed):
         # The Degraded condition is left alone: it would hide the cause, and make a sound rollout look failed.
@@ -85,6 +87,7 @@ def make_status(observed: Observed, plan: Plan, apply_problem: Problem | None, s
         selector=f"{names.NAME_LABEL}={service_name}",
         resolved=_resolved(plan),
         sizing=plan.sizing,
+        adapters=list(plan.adapters.statuses) or None,
         shards=shard_placement(observed) or None,
         download=_download(observed, plan),
         autoscaling=AutoscalingStatus(replicas=scaling.replicas, wake_port=scaling.wake_port) if scaling else None,

@@ -46,11 +46,17 @@ spec:
             httpGet: {path: /readyz, port: control}
             periodSeconds: 2
             timeoutSeconds: 5
-      {{- with .keysSecret }}
-          volumeMounts: [{name: keys, mountPath: {{ $settings.keysFolder }}, readOnly: true}]
-      # Optional, so that a Secret that comes late is picked up. Until then nobody is admitted.
-      volumes: [{name: keys, secret: {secretName: {{ quote . }}, optional: true}}]
-      {{- end }}
+          volumeMounts:
+            {{- if .keysSecret }}
+            - {name: keys, mountPath: {{ $settings.keysFolder }}, readOnly: true}
+            {{- end }}
+            - {name: uploads, mountPath: /tmp}
+      volumes:
+        {{- with .keysSecret }}
+        # Optional, so that a Secret that comes late is picked up. Until then nobody is admitted.
+        - {name: keys, secret: {secretName: {{ quote . }}, optional: true}}
+        {{- end }}
+        - {name: uploads, emptyDir: {}}
 ---
 apiVersion: v1
 kind: Service

@@ -1,13 +1,17 @@
 """`modelserver chat`: a conversation with a model on a cluster. Each turn opens its own port-forward."""
 
+import base64
 import contextlib
 import http.client
 import importlib
 import json
+import mimetypes
+import shlex
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from modelserver_cli.explanation import explain
 from modelserver_cli.kubectl import Kubectl
@@ -17,6 +21,7 @@ from modelserver_core import names
 from modelserver_core.spec.status import ModelServerError
 
 _SERVICE_PORT = 80
+_IMAGE_COMMAND = "/image "
 _BYTE_ORDER_MARK = "\N{ZERO WIDTH NO-BREAK SPACE}"
 
 
@@ -28,27 +33,47 @@ class _Route(NamedTuple):
     port: int
 
 
-def run_chat(
-    kubectl: Kubectl, name: str, api_key: str | None, system: str | None, max_tokens: int | None, output: OutputFormat
-) -> None:
+class ChatOptions(NamedTuple):
+    """The options of the command."""
+
+    api_key: str | None = None
+    system: str | None = None
+    max_tokens: int | None = None
+    adapter: str | None = None
+    images: Sequence[Path] = ()
+
+
+def run_chat(kubectl: Kubectl, name: str, options: ChatOptions, output: OutputFormat) -> None:
     """Send each line of standard input as a message, and print the model's answer.
 
     In a terminal, an error or Ctrl-C ends only the current answer. In a script, it ends the command.
     """
     is_interactive = sys.stdin.isatty()
     _find_route(kubectl, name)  # Fails before the first prompt if the model is not ready.
+    if options.adapter:
+        _check_adapter(kubectl.get_model_server(name), options.adapter)
+    pictures = list(map(_image_part, options.images))
     if is_interactive:
         with contextlib.suppress(ImportError):
             importlib.import_module("readline")  # Gives input() line editing and a history.
         print(f"Talking to {name}. Ctrl-C stops an answer, and Ctrl-D leaves.", file=sys.stderr)
 
-    messages = [{"role": "system", "content": system}] if system else []
+    messages: list[Any] = [{"role": "system", "content": options.system}] if options.system else []
     for line in _input_lines(prompt="> " if is_interactive else ""):
-        question = {"role": "user", "content": line}
-        body = {"messages": [*messages, question], "max_tokens": max_tokens, "stream": True}
+        if line.startswith(_IMAGE_COMMAND):
+            pictures += _attach(line.removeprefix(_IMAGE_COMMAND), is_interactive)
+            continue
+        question = {"role": "user", "content": [*pictures, {"type": "text", "text": line}] if pictures else line}
+        pictures = []
+        body = {
+            "model": options.adapter,
+            "messages": [*messages, question],
+            "max_tokens": options.max_tokens,
+            "stream": True,
+        }
         parts = []
         try:
-            for part in _stream_answer(kubectl, name, api_key, body):
+            for part in _stream_answer(kubectl, name, options.api_key, body):
                 parts.append(part)
                 if output == OutputFormat.text:
                     print(strip_control_characters(part), end="", flush=True)
@@ -64,6 +89,42 @@ def run_chat(
         if parts:
             messages += [question, answer]
         _finish_answer(answer, output)
+
+
+def _check_adapter(resource: dict[str, Any], adapter: str) -> None:
+    """Raise ModelServerError unless the model serves the adapter. A pod would answer any other name as the model."""
+    states = {entry["name"]: entry for entry in resource.get("status", {}).get("adapters", ())}
+    if adapter not in states:
+        raise ModelServerError(
+            "NotFound", f"The model has no adapter {adapter}. It has: {', '.join(states) or 'none'}."
+        )
+    if states[adapter]["state"] == "Loading":
+        raise ModelServerError("NotReady", f"The adapter {adapter} is still loading.")
+
+
+def _attach(typed_path: str, is_interactive: bool) -> list[dict[str, Any]]:
+    """Return the picture of an `/image` line. In a terminal, a wrong path is only reported."""
+    path = Path(typed_path.strip()).expanduser()
+    if not path.exists():
+        # A terminal quotes the name of a file that is dropped on it.
+        with contextlib.suppress(ValueError):
+            path = Path(" ".join(shlex.split(typed_path))).expanduser()
+    try:
+        return [_image_part(path)]
+    except ModelServerError as error:
+        if not is_interactive:
+            raise
+        print(f"error: {strip_control_characters(str(error))}", file=sys.stderr)
+        return []
+
+
+def _image_part(path: Path) -> dict[str, Any]:
+    try:
+        data = base64.b64encode(path.read_bytes()).decode()
+    except OSError as error:
+        raise ModelServerError("NotFound", f"{path} cannot be read: {error.strerror}.") from None
+    media_type = mimetypes.guess_type(path)[0] or "image/png"
+    return {"type": "image_url", "image_url": {"url": f"data:{media_type};base64,{data}"}}
 
 
 def _finish_answer(answer: dict[str, str], output: OutputFormat) -> None:

@@ -170,6 +170,11 @@ def rollout(
 @user_commands.command()
 def chat(
     name: Annotated[str, typer.Argument(help="The ModelServer's name.")],
+    adapter: Annotated[str | None, typer.Option(help="One of spec.adapters, to answer with.")] = None,
+    image: Annotated[
+        list[Path] | None,
+        typer.Option(exists=True, dir_okay=False, help="A picture for the first message. Repeatable."),
+    ] = None,
     system: Annotated[str | None, typer.Option(help="The system prompt.")] = None,
     max_tokens: Annotated[int | None, typer.Option(min=1, help="The maximum number of tokens in each answer.")] = None,
     api_key: Annotated[
@@ -180,13 +185,13 @@ def chat(
     kubeconfig: Kubeconfig = None,
     output: Output = OutputFormat.text,
 ) -> None:
-    """Chat with a model on a cluster. Each line is one message."""
+    """Chat with a model on a cluster. Each line is one message, and `/image FILE` adds a picture to the next."""
     with report_errors():
-        from modelserver_cli.commands.chat import run_chat
+        from modelserver_cli.commands.chat import ChatOptions, run_chat
         from modelserver_cli.kubectl import Kubectl
 
         kubectl = Kubectl(namespace, context, kubeconfig)
-        run_chat(kubectl, name, api_key, system, max_tokens, output)
+        run_chat(kubectl, name, ChatOptions(api_key, system, max_tokens, adapter, image or ()), output)
 
 
 @user_commands.command()

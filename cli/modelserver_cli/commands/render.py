@@ -69,6 +69,6 @@ def _claims_before_first_reconcile(resource: ModelServer) -> dict[str, Object | 
     spec = resource.spec
     operators_claim = volumes.cache_claim_name(name, spec) if spec.storage and spec.storage.size else None
     claims: dict[str, Object | None] = {}
-    for claim_name in volumes.claim_names(name, spec):
+    for claim_name in volumes.claim_names(name, spec) + volumes.adapter_claim_names(name, spec):
         claims[claim_name] = None if claim_name == operators_claim else _USERS_CLAIM
     return claims

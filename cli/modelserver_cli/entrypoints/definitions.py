@@ -40,6 +40,24 @@ def serve() -> None:
 
 
 @hidden_commands.command(hidden=True)
+def sync_adapters() -> None:
+    """Fetch adapters whenever their list changes. This is the second container of a model's pod."""
+    from modelserver_cli.entrypoints.adapter_watch import watch_adapters
+
+    watch_adapters()
+
+
+@hidden_commands.command(hidden=True)
+def fetch_adapters() -> None:
+    """Fetch the listed adapters once. This is a child of `sync-adapters`."""
+    from modelserver_cli.entrypoints.pod_adapters import fetch_listed_adapters
+    from modelserver_core.process.logs import configure_logging
+
+    configure_logging(json_by_default=True)
+    raise typer.Exit(0 if fetch_listed_adapters() else 1)
+
+
+@hidden_commands.command(hidden=True)
 def worker(descriptor: int | None = None, among: int = 1, kernels: bool = True) -> None:
     """Serve some layers of a sharded model. This is a worker's container or, with a descriptor, a child of `run`."""
     with report_errors(required_extra="serving"):

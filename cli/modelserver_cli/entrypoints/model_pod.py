@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from modelserver_cli.entrypoints.pod_adapters import read_adapters
 from modelserver_cli.local.sockets import listen
 from modelserver_cli.manifests import read_manifest
 from modelserver_cli.terminal.progress import LoggedProgress
@@ -41,7 +42,7 @@ def resolve_model() -> None:
 def fetch_weights() -> None:
     """Put the pinned revision of the weights into the cache."""
     with _running_as_container():
-        resource = read_manifest(_MANIFEST)
+        resource = _read_resource()
         configure_logging(resource.spec.log_level, json_by_default=True)
         os.umask(0)  # Pods that share a cache may run as different users.
         progress = LoggedProgress(for_operator=True)
@@ -53,7 +54,7 @@ def fetch_weights() -> None:
 def serve_model() -> None:
     """Serve the weights that `fetch_weights` has cached."""
     with _running_as_container():
-        resource = read_manifest(_MANIFEST)
+        resource = _read_resource()
         spec = resource.spec
         # The init container verifies the weights, but does not run again when this container restarts.
         must_verify = _STARTED_MARKER.exists()
@@ -71,6 +72,7 @@ def serve_model() -> None:
             in_pod=True,
             secrets=Path(names.SECRETS_FOLDER),
             find_workers=find_workers,
+            read_adapters=read_adapters if Path(names.ADAPTER_SYNC_FOLDER).exists() else None,
             on_failure=_write_termination_message,
         )
         serve(resource, options, lambda: reopen(spec.for_weights, _CACHE, pinned_version(resource), must_verify))
@@ -102,6 +104,17 @@ def _running_as_container() -> Iterator[None]:
 
 def _write_termination_message(report: Problem | Resolution) -> None:
     _TERMINATION_LOG.write_text(report.model_dump_json(exclude_none=True), encoding="utf-8")
+
+
+def _read_resource() -> ModelServer:
+    """Read the pod's manifest. An image encoder is loaded only if the pod has been sized for one."""
+    resource = read_manifest(_MANIFEST)
+    spec = resource.spec
+    if spec.remote or spec.sidecar or not resource.status:
+        return resource
+    if Resolved.model_validate(resource.status["resolved"]).reads_images:
+        return resource
+    return resource.model_copy(update={"spec": spec.with_images(False)})
 
 
 def pinned_version(resource: ModelServer) -> str | None:

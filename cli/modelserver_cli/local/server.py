@@ -48,6 +48,11 @@ def serve_in_this_process(
 
         find_workers = start_workers(spec.sharding.workers, spec.engine.kernels)
 
+    read_adapters = None
+    if spec.adapters:
+        from modelserver_cli.local.adapters import start_fetching
+
+        read_adapters = start_fetching(spec.adapters)
     options = ServeOptions(
         listener,
         substitutes.api_keys,
@@ -57,6 +62,7 @@ def serve_in_this_process(
         # A laptop's /tmp is often in memory.
         scratch_folder=Path("/var/tmp") if "TMPDIR" not in os.environ else None,
         find_workers=find_workers,
+        read_adapters=read_adapters,
         on_weights=start_sidecar_if_any,
     )
     # Replicas share the terminal, so their progress bars would overwrite each other.

@@ -12,8 +12,9 @@ from modelserver_core.kube.cache import InformerCache
 from modelserver_core.kube.client import ApiError, KubeClient
 from modelserver_core.kube.objects import api_path, ref_of
 from modelserver_core.protocol import internal
+from modelserver_core.protocol.adapters import AdapterReport
 from modelserver_core.spec.status import ModelServerError, Status
-from modelserver_operator.kube.pod_load import fetch_load
+from modelserver_operator.kube.pod_load import fetch_adapter_report, fetch_load
 from modelserver_operator.kube.watches import SELECTORS
 from modelserver_operator.manifests.drift import reclaim_managed_fields
 from modelserver_operator.manifests.shard_workers import network_policy_name
@@ -68,6 +69,7 @@ class Cluster:
             disruption_budget=cache.get("PodDisruptionBudget", namespace, child_name),
             wake_slice=cache.get("EndpointSlice", namespace, wake_slice_name(name)),
             network_policy=cache.get("NetworkPolicy", namespace, network_policy_name(name)),
+            adapter_list=cache.get("ConfigMap", namespace, names.adapter_list_name(name)),
             worker_objects=worker_objects,
             now=time.time(),
         )
@@ -82,6 +84,7 @@ class Cluster:
             warning_events=await self._warning_events(observed),
             fetch_logs=await self._fetch_logs(observed),
             loads=await self._loads(observed, is_remote),
+            adapter_reports=await self._adapter_reports(observed),
         )
 
     async def has_external_autoscaler(self, key: Key) -> bool:
@@ -169,6 +172,12 @@ class Cluster:
         token = internal.peer_token(observed.resource["metadata"]["uid"])
         loads = await asyncio.gather(*(fetch_load(self._pod_session, pod, token) for pod in pods))
         return {pod["metadata"]["name"]: load for pod, load in zip(pods, loads, strict=True) if load}
+
+    async def _adapter_reports(self, observed: Observed) -> dict[str, AdapterReport]:
+        pods = list(filter(is_ready, observed.pods)) if observed.adapter_list else []
+        token = internal.peer_token(observed.resource["metadata"]["uid"])
+        reports = await asyncio.gather(*(fetch_adapter_report(self._pod_session, pod, token) for pod in pods))
+        return {pod["metadata"]["name"]: report for pod, report in zip(pods, reports, strict=True) if report}
 
 
 def _pods_to_judge(observed: Observed) -> list[Object]:

@@ -16,6 +16,7 @@ SELECTORS = {
     "Service": names.NAME_LABEL,
     "Job": names.NAME_LABEL,
     "ControllerRevision": names.NAME_LABEL,
+    "ConfigMap": names.NAME_LABEL,
     "PodDisruptionBudget": names.NAME_LABEL,
     "NetworkPolicy": names.NAME_LABEL,
     "EndpointSlice": f"{SLICE_MANAGER_LABEL}={names.GROUP}",

@@ -1,6 +1,7 @@
 """Builds the template of a model's pods."""
 
 import copy
+from collections.abc import Sequence
 
 from modelserver_core import names
 from modelserver_core.protocol import credentials
@@ -9,6 +10,7 @@ from modelserver_core.sizing.resolution import Resolution
 from modelserver_core.spec.resource import Spec
 from modelserver_core.spec.workload import Pod
 from modelserver_operator.manifests import placement, pod_base, shard_workers, sidecar, volumes
+from modelserver_operator.manifests.adapter_sync import add_adapter_sync
 from modelserver_operator.manifests.pod_defaults import with_defaults
 from modelserver_operator.manifests.resources import PodResources
 from modelserver_operator.settings import Settings
@@ -17,7 +19,7 @@ from modelserver_operator.state.hashing import digest
 from modelserver_operator.state.objects import REVISION_ANNOTATION, Key, Object, annotation, key_of
 
 # Containers do not get these fields of the spec, so that changing one rolls no pod without need.
-_OPERATOR_ONLY_FIELDS = ("replicas", "autoscaling", "aliases", "rollout", "service", "storage", "pod")
+_OPERATOR_ONLY_FIELDS = ("replicas", "autoscaling", "aliases", "adapters", "rollout", "service", "storage", "pod")
 # A hash of the workers' template, so that a change to the workers rolls their heads.
 _WORKERS_ANNOTATION = f"{names.GROUP}/workers"
 _TEMPLATE_LABEL = f"{names.GROUP}/template"
@@ -39,6 +41,7 @@ def build_pod_template(
     resources: PodResources,
     volume_scope: AccessScope,
     settings: Settings,
+    adapter_claims: Sequence[str] = (),
 ) -> Object:
     """Build the pod template, annotated with its revision id, which is a hash of the rest of it."""
     key = key_of(resource)
@@ -63,6 +66,8 @@ def build_pod_template(
     _mount_secrets(pod_spec, spec)
     if not spec.remote:
         _add_weights(pod_spec, key, spec, resolution, resources, settings)
+    if spec.allows_adapters and resolution.generates(spec.task):
+        add_adapter_sync(pod_spec, key.name, spec, pod, adapter_claims, settings)
     pod_base.add_resource_claims(pod_spec, pod)
     if spec.sharding:
         pod_uid = {"name": names.POD_UID_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "metadata.uid"}}}

@@ -58,7 +58,15 @@ def base_template(name: str, label: str, manifest: Object, pod: Pod, volumes: li
     }
 
 
-def build_container(name: str, command: str, pod: Pod, image: str, settings: Settings, mounts: list[Object]) -> Object:
+def build_container(
+    name: str,
+    command: str,
+    pod: Pod,
+    image: str,
+    settings: Settings,
+    mounts: list[Object],
+    tmp_volume: str = "modelserver-tmp",
+) -> Object:
     """Build a container that runs `modelserver COMMAND`, from `image` unless `spec.pod` names another."""
     return {
         "name": name,
@@ -70,7 +78,7 @@ def build_container(name: str, command: str, pod: Pod, image: str, settings: Set
         "securityContext": RESTRICTED_CONTAINER,
         "volumeMounts": [
             {"name": "modelserver-manifest", "mountPath": str(_MANIFEST_PATH.parent), "readOnly": True},
-            {"name": "modelserver-tmp", "mountPath": "/tmp"},
+            {"name": tmp_volume, "mountPath": "/tmp"},
             *mounts,
             *pod.volume_mounts,
         ],

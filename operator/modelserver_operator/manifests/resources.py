@@ -120,7 +120,7 @@ def _container_resources(footprint: Footprint, memory: int, given: Resources, ne
     requests = {"memory": _capped(memory, given.limits.get("memory"))}
     if "cpu" not in given.limits:
         requests["cpu"] = str(footprint.cores or "100m")
-    if disk := footprint.parking_disk + (footprint.disk if needs_disk else 0):
+    if disk := footprint.parking_disk + footprint.scratch_disk + (footprint.disk if needs_disk else 0):
         requests[_EPHEMERAL_STORAGE] = _capped(disk, given.limits.get(_EPHEMERAL_STORAGE))
     limits = {}
     if footprint.sets_memory_limit:

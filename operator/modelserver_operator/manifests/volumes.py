@@ -27,9 +27,23 @@ def cache_claim_name(name: str, spec: Spec) -> str | None:
 
 
 def claim_names(name: str, spec: Spec) -> list[str]:
-    """Return the names of all claims that the model's pods mount."""
+    """Return the names of all claims that the model's pods cannot do without."""
     source_claim = spec.reference.claim if isinstance(spec.reference, ClaimReference) else None
     return [claim for claim in (cache_claim_name(name, spec), source_claim) if claim]
+
+
+def adapter_claim_names(name: str, spec: Spec) -> list[str]:
+    """Return the names of the further claims that adapters are read from."""
+    references = [adapter.reference for adapter in spec.adapters]
+    claims = {reference.claim for reference in references if isinstance(reference, ClaimReference)}
+    return sorted(claims - set(claim_names(name, spec)))
+
+
+def claim_folder(name: str, spec: Spec, claim: str) -> str:
+    """Return where the container that fetches adapters sees a claim."""
+    if claim == cache_claim_name(name, spec):
+        return names.CACHE_FOLDER
+    return names.CLAIM_FOLDER if claim in claim_names(name, spec) else f"{names.ADAPTER_CLAIMS_FOLDER}/{claim}"
 
 
 def build_cache_claim(

@@ -24,6 +24,7 @@ def hash_intent(resource: Object, spec: Spec) -> str:
             volumes.cache_claim_name(resource["metadata"]["name"], spec),
             resolve_job.resolution_name(resource, spec),
             annotation(resource, names.RESTART_ANNOTATION),
+            *volumes.adapter_claim_names(resource["metadata"]["name"], spec),
         ]
     )
 
@@ -62,8 +63,14 @@ def _build_pods(observed: Observed, spec: Spec, resolution: Resolution, settings
     resolved = resolution.resolved
     if spec.sidecar:
         resolved = resolved.model_copy(update={"backend": "sidecar"})
+    # A pod with a missing claim would never start, and only the adapter should fail.
+    adapter_claims = [
+        name for name in volumes.adapter_claim_names(observed.key.name, spec) if observed.claims.get(name)
+    ]
     return RevisionPods(
-        template=build_pod_template(observed.resource, spec, resolution, resources, volume_scope, settings),
+        template=build_pod_template(
+            observed.resource, spec, resolution, resources, volume_scope, settings, adapter_claims
+        ),
         worker_template=worker_template,
         workers=spec.sharding.workers if spec.sharding else 0,
         resolved=resolved,

@@ -4,6 +4,7 @@ import copy
 import math
 from typing import NamedTuple
 
+from modelserver_core import names
 from modelserver_core.sizing.footprint import mebibytes
 from modelserver_core.spec.quantity import parse_quantity
 from modelserver_core.spec.status import Problem
@@ -55,7 +56,7 @@ def raise_memory_limit(pods: RevisionPods) -> RevisionPods:
     """
     template = copy.deepcopy(pods.template)
     for container in (*template["spec"].get("initContainers", ()), *template["spec"]["containers"]):
-        if container["name"] == "engine":  # The user's sidecar.
+        if container["name"] in ("engine", names.ADAPTER_SYNC_CONTAINER):  # Neither holds our engine.
             continue
         resources = container["resources"]
         old_limit = resources["limits"]["memory"]

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from modelserver_core.protocol.adapters import AdapterReport
 from modelserver_core.protocol.internal import Load
 from modelserver_core.spec.status import FetchProgress, Problem
 from modelserver_operator.state.checks import CheckReport
@@ -71,6 +72,10 @@ class Observed:
     """The Services, Deployments, ReplicaSets and pods with the label of this model's workers."""
     loads: Mapping[str, Load] = field(default_factory=dict)
     """What heads, a remote model's unready pods, and pods in a rollout report about themselves, by pod name."""
+    adapter_list: Object | None = None
+    """The ConfigMap that lists the adapters for the pods."""
+    adapter_reports: Mapping[str, AdapterReport] = field(default_factory=dict)
+    """What the ready pods report about their adapters, by pod name."""
     check_report: CheckReport | None = None
     scaling: ScalingState | None = None
     may_upgrade: bool = True

@@ -9,7 +9,7 @@ from modelserver_operator.state.objects import Object, condition, parse_time, ph
 
 Stage = Literal["Pending", "Downloading", "Loading", "Ready"]
 
-_OUR_CONTAINERS = ("resolve", "open-cache", "fetch", "engine", "server", "worker")
+_OUR_CONTAINERS = ("resolve", "open-cache", "fetch", "engine", "server", "sync-adapters", "worker")
 _LONG_RUNNING_CONTAINERS = ("engine", "server", "worker")
 # A container that ran for this long before it failed is not in a crash loop.
 _STABLE_RUN_SECONDS = 600
