@@ -8,19 +8,22 @@ from modelserver_core.protocol import internal
 from modelserver_core.protocol.credentials import credential_for, new_peer_secret
 from modelserver_core.protocol.errors import RequestError
 from modelserver_core.protocol.routes import PREFIX_ROUTED_PATHS
+from modelserver_core.request_memory import MemoryLedger
+from modelserver_core.uploads import UPLOAD_DISK_LIMITS
 from modelserver_gateway.auth.admission import Admission
 from modelserver_gateway.auth.callers import Client, caller_for, routing_scope
-from modelserver_gateway.auth.token_estimate import estimate_tokens
+from modelserver_gateway.auth.token_estimate import estimate_audio_tokens, estimate_tokens
 from modelserver_gateway.auth.token_meter import TokenMeter
 from modelserver_gateway.metrics import Metrics
 from modelserver_gateway.proxy.failover import Failover
 from modelserver_gateway.proxy.memory_budget import MemoryBudget, Reservation
-from modelserver_gateway.proxy.messages import ProxyRequest, ResponsePart, caller_headers, forwarded_headers
+from modelserver_gateway.proxy.messages import ProxyRequest, ResponsePart, Upload, caller_headers, forwarded_headers
 from modelserver_gateway.proxy.replica_monitor import ReplicaMonitor
 from modelserver_gateway.proxy.session import create_session
 from modelserver_gateway.proxy.wait_queue import WaitQueue
 from modelserver_gateway.routing.catalog import Catalog, Model
 from modelserver_gateway.routing.conversation import conversation_of
+from modelserver_gateway.routing.inline_images import count_possible_images, with_short_images
 from modelserver_gateway.routing.request_fields import RequestFields
 from modelserver_gateway.settings import Settings
 from modelserver_gateway.usage import UsageRecord, log_usage, metered
@@ -40,6 +43,7 @@ class Gateway:
         self.admission = Admission(catalog, settings.keys_folder, is_local, loopback_only)
         self.wait_queue = WaitQueue(settings.max_held)
         self.memory_budget = MemoryBudget()
+        self.upload_disk = MemoryLedger(UPLOAD_DISK_LIMITS)
         self.metrics = Metrics(catalog, self.wait_queue, self.admission.key_names)
         self.session = create_session()
         self.stopping = asyncio.Event()
@@ -57,25 +61,33 @@ class Gateway:
         body: bytes,
         fields: RequestFields,
         method: str = "POST",
+        upload: Upload | None = None,
     ) -> ProxyRequest:
         """Check a request's origin, keys and rate limits, and return what to send to a replica."""
         model_keys = self.admission.authorize(model, client.holder, headers)
         caller = caller_for(self.peer_secret, model.facts.id, client)
         replica_headers = forwarded_headers(headers, model_keys) | caller_headers(caller)
         replica_headers[internal.CREDENTIAL_HEADER] = credential_for(self.peer_secret, model.facts.uid)
-        request = ProxyRequest(model, method, path, replica_headers, body, model_keys, caller)
+        if adapter := model.facts.adapter_named(fields.model):
+            replica_headers[internal.ADAPTER_HEADER] = adapter
+        request = ProxyRequest(model, method, path, replica_headers, body, model_keys, caller, upload=upload)
         rate_limiter = client.holder.rate_limiter if client.holder else None
         if rate_limiter:
             rate_limiter.charge_request()
-        request.meter = TokenMeter(estimate_tokens(path, fields, len(body)), rate_limiter)
+        estimate = estimate_audio_tokens(upload.size) if upload else estimate_tokens(path, fields, len(body))
         if path in PREFIX_ROUTED_PATHS:
+            shortened = with_short_images(body)
+            estimate = estimate.with_images(count_possible_images(shortened), len(body) - len(shortened))
+            if len(shortened) < len(body):
+                fields = RequestFields.parse(shortened)
             # An SDK sends some key even to a model that needs none, and that one's pods ignore it.
             checked_keys = model_keys if model.facts.is_protected else []
-            scope = routing_scope(self.peer_secret, caller, checked_keys, fields.salt)
+            scope = routing_scope(self.peer_secret, caller, checked_keys, fields.salt, adapter)
             request.block_hashes = fields.block_hashes(scope)
             if model.facts.uses_canaries:
                 # Also while none runs, so that the next canary takes over no conversation that is under way.
                 request.conversation = conversation_of(body, scope)
+        request.meter = TokenMeter(estimate, rate_limiter)
         return request
 
     @contextlib.asynccontextmanager

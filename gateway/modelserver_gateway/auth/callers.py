@@ -36,12 +36,14 @@ def caller_for(peer_secret: bytes, model_id: str, client: Client) -> Caller:
     return Caller(caller_id, entry.priority, _keyed_hash(peer_secret, ["cache", model_id, entry.cache_owner]))
 
 
-def routing_scope(peer_secret: bytes, caller: Caller, model_keys: Sequence[str], cache_salt: str) -> str:
+def routing_scope(
+    peer_secret: bytes, caller: Caller, model_keys: Sequence[str], cache_salt: str, adapter: str = ""
+) -> str:
     """Return the scope of a request's block hashes, from the same parts of which a pod makes its cache scope.
 
-    It is empty, and shared by all, if there is neither a key nor a salt.
+    It is empty, and shared by all, if there is no key, salt or adapter.
     """
-    parts = [caller.cache_scope, cache_salt, *model_keys]
+    parts = [caller.cache_scope, cache_salt + adapter, *model_keys]
     return _keyed_hash(peer_secret, ["routing", *parts]) if any(parts) else ""
 
 

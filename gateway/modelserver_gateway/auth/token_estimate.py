@@ -5,11 +5,13 @@ count until it comes, and are what that count is checked against.
 """
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import msgspec
 
 from modelserver_core.protocol.routes import Route
+from modelserver_core.sizing.images import MAX_IMAGES
+from modelserver_core.sizing.speech import MAX_AUDIO_SECONDS, TOKENS_PER_SECOND
 from modelserver_gateway.routing.request_fields import RequestFields
 
 BYTES_PER_TOKEN = 4
@@ -27,6 +29,9 @@ _TOKENS_AROUND_AN_INPUT = 128
 _MAX_CHOICES_PER_PROMPT = 128
 _MAX_INPUTS = 2048
 _DEFAULT_SLICES = 4
+_MAX_TOKENS_PER_IMAGE = 16_384
+# Between those of an MP3 and of a CD.
+_AUDIO_BYTES_PER_SECOND = 64_000
 _MAX_COMMAS_TO_PARSE = 100_000
 _LIST_OF_INPUTS = re.compile(rb'\[\s*["\[{]')
 
@@ -42,6 +47,8 @@ class TokenEstimate:
     """The answers to generate, over all prompts."""
     max_tokens: int = 0
     """The length that each answer may reach."""
+    hidden_tokens: int = 0
+    """The most that images or audio may add, whose bytes say little about their tokens."""
 
     @property
     def prompt(self) -> int:
@@ -62,12 +69,23 @@ class TokenEstimate:
         """The highest count that is believed."""
         if not self.inputs:
             return 0
-        added_tokens = _TEMPLATE_TOKENS + self.inputs * _TOKENS_AROUND_AN_INPUT
+        added_tokens = _TEMPLATE_TOKENS + self.inputs * _TOKENS_AROUND_AN_INPUT + self.hidden_tokens
         return self.prompt_bytes * _MAX_TOKENS_PER_BYTE + added_tokens + self.choices * self.max_tokens
 
     def completion(self, tokens_per_choice: int) -> int:
         """Return the generated tokens if each answer is that long, or as long as it may be."""
         return self.choices * min(self.max_tokens, tokens_per_choice)
+
+    def with_images(self, count: int, base64_bytes: int) -> "TokenEstimate":
+        """Take bytes that look like images out of the estimate, but not out of the bound: they may be text."""
+        hidden_tokens = min(count, MAX_IMAGES) * _MAX_TOKENS_PER_IMAGE + base64_bytes * _MAX_TOKENS_PER_BYTE
+        return replace(self, prompt_bytes=self.prompt_bytes - base64_bytes, hidden_tokens=hidden_tokens)
+
+
+def estimate_audio_tokens(upload_bytes: int) -> TokenEstimate:
+    tokens = upload_bytes * TOKENS_PER_SECOND // _AUDIO_BYTES_PER_SECOND
+    # The text has fewer tokens than the audio.
+    return TokenEstimate(tokens * BYTES_PER_TOKEN, 1, hidden_tokens=2 * MAX_AUDIO_SECONDS * TOKENS_PER_SECOND)
 
 
 def estimate_tokens(path: str, fields: RequestFields, body_bytes: int) -> TokenEstimate:

@@ -19,6 +19,7 @@ _STREAM_HEADERS = {
     "cache-control": "no-cache, no-transform",
     "x-accel-buffering": "no",
 }
+_BODY_TYPES = {"application/json": "application/json", "text/vtt": "text/vtt; charset=utf-8"}
 _REQUEST_ID = re.compile(r"[\w-]{1,64}", re.ASCII)
 _PASSED_IF_THEY_MATCH = {
     "retry-after": re.compile(r"[0-9]{1,6}"),
@@ -42,8 +43,8 @@ def client_headers(response: ReplicaResponse) -> dict[str, str]:
             headers[name] = value
     if response.body is None:
         return headers | _STREAM_HEADERS
-    is_json = response.headers.get("content-type", "").startswith("application/json")
-    headers["content-type"] = "application/json" if is_json else "text/plain; charset=utf-8"
+    media_type = response.headers.get("content-type", "").partition(";")[0]
+    headers["content-type"] = _BODY_TYPES.get(media_type, "text/plain; charset=utf-8")
     if response.status == 401:
         headers["www-authenticate"] = "Bearer"
     return headers

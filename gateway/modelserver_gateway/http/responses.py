@@ -62,6 +62,8 @@ def model_entry(name: str, model: Model) -> dict[str, object]:
         "created_at": datetime.fromtimestamp(facts.created, UTC).isoformat(),
         "lifecycle": "active",
     }
+    if facts.adapter_named(name):
+        entry["parent"] = facts.id
     # The caller has shown no model key, so a model that needs one shows no details.
     if facts.context_length and not facts.is_protected:
         entry["context_window"] = facts.context_length

@@ -1,5 +1,6 @@
 """Leads a request to its route. Only the public routes of core's table are proxied, so a pod's log never is."""
 
+import contextlib
 import re
 import time
 from urllib.parse import quote
@@ -10,12 +11,12 @@ from modelserver_core import playground
 from modelserver_core.protocol import internal
 from modelserver_core.protocol.access import EXPOSED_HEADERS
 from modelserver_core.protocol.errors import RequestError, unknown_route
-from modelserver_core.protocol.routes import HEALTH_PATHS, PUBLIC_ROUTES, Route
+from modelserver_core.protocol.routes import HEALTH_PATHS, PUBLIC_ROUTES, UPLOAD_PATHS, Route
 from modelserver_gateway.auth.callers import Client
 from modelserver_gateway.auth.key_holders import KeyHolder
 from modelserver_gateway.gateway import Gateway
 from modelserver_gateway.http import responses
-from modelserver_gateway.http.body import read_body
+from modelserver_gateway.http.body import read_body, read_upload
 from modelserver_gateway.http.connections import Connection
 from modelserver_gateway.http.forwarding import forward
 from modelserver_gateway.http.replica_headers import INERT_HEADERS
@@ -137,15 +138,23 @@ class RequestHandler:
     async def _post(self, model: Model | None) -> web.StreamResponse:
         gateway = self._gateway
         record = self._record
-        with Reservation(gateway.memory_budget, record.client.identity) as memory:
-            body = await read_body(self._request, memory)
-            fields = RequestFields.parse(body)
+        async with contextlib.AsyncExitStack() as stack:
+            memory = stack.enter_context(Reservation(gateway.memory_budget, record.client.identity))
+            if self._path in UPLOAD_PATHS:
+                disk = stack.enter_context(gateway.upload_disk.reservation(record.client.identity))
+                upload, model_name = await stack.enter_async_context(read_upload(self._request, disk))
+                body, fields = b"", RequestFields(model_name)
+            else:
+                body = await read_body(self._request, memory)
+                upload, fields = None, RequestFields.parse(body)
             if self._wake_port:
                 model = self._wake_port.model()  # It may have closed during the upload.
             elif model is None:
                 model = gateway.admission.find_model(fields.model, self._holder)
             record.model = model
-            request = gateway.admit(model, record.client, self._request.headers, self._path, body, fields)
+            request = gateway.admit(
+                model, record.client, self._request.headers, self._path, body, fields, upload=upload
+            )
             return await forward(gateway, self._request, request, memory, record, self._before_sending)
 
     async def _get_models(self, model: Model | None) -> web.StreamResponse:
@@ -158,7 +167,9 @@ class RequestHandler:
             model = model or admission.find_model(name, self._holder)
             self._record.outcome = "ok"
             return responses.json_response(responses.model_entry(name, model))
-        models = {model.facts.name: model} if model else self._gateway.catalog.names
+        models = (
+            dict.fromkeys((model.facts.name, *model.facts.adapters), model) if model else self._gateway.catalog.names
+        )
         allowed = {name: model for name, model in models.items() if admission.may_call(self._holder, model)}
         self._record.outcome = "ok"
         return responses.json_response(responses.model_list(allowed))

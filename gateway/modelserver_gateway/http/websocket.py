@@ -125,13 +125,11 @@ class WebSocketHandler:
         else:
             record.client = Client(record.client.address, admission.authenticate(headers))
             fields = RequestFields.parse(message)
-            record.model = admission.find_model(self._model_name(fields), record.client.holder)
+            fields.model = fields.model or self._request.query.get("model")
+            record.model = admission.find_model(
+                self._model.facts.id if self._model else fields.model, record.client.holder
+            )
         return self._gateway.admit(record.model, record.client, headers, Route.GENERATE_STREAM.path, message, fields)
-
-    def _model_name(self, fields: RequestFields) -> str | None:
-        if self._model:
-            return self._model.facts.id
-        return fields.model or self._request.query.get("model")
 
     async def _send_events(self, frames: bytes) -> None:
         """Send the data of each server-sent event as one message."""

@@ -38,7 +38,7 @@ async def send_to_replica(
                 session.request(
                     request.method,
                     replica.url + request.path,
-                    data=envelope + request.body,
+                    data=request.upload.parts() if request.upload else envelope + request.body,
                     headers=_request_headers(request, envelope),
                     allow_redirects=False,
                 )
@@ -70,6 +70,8 @@ def _request_headers(request: ProxyRequest, envelope: bytes) -> dict[str, str]:
         prefix = append_key(prefix, request.conversation.key)
     if prefix:
         headers[internal.PREFIX_HEADER] = prefix
+    if request.upload:
+        headers["content-length"] = str(request.upload.size)
     if envelope:
         headers[internal.RESUME_HEADER] = str(len(envelope))
     return headers

@@ -1,8 +1,10 @@
 """What goes through the proxy: a request for a replica, and the parts of its response."""
 
-from collections.abc import Mapping, Sequence
+import asyncio
+import os
+from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 from modelserver_core.protocol import internal
 from modelserver_core.protocol.caller import ANONYMOUS, Caller
@@ -12,6 +14,7 @@ from modelserver_gateway.proxy.resume_log import ResumeLog
 from modelserver_gateway.routing.catalog import Model
 from modelserver_gateway.routing.conversation import Conversation
 
+_UPLOAD_PART_BYTES = 256 * 2**10
 _FORWARDED_HEADERS = (
     "host",
     "origin",
@@ -21,6 +24,17 @@ _FORWARDED_HEADERS = (
     "user-agent",
     "traceparent",
 )
+
+
+class Upload(NamedTuple):
+    """A body that is kept in a temporary file."""
+
+    file: IO[bytes]
+    size: int
+
+    async def parts(self) -> AsyncIterator[bytes]:
+        for offset in range(0, self.size, _UPLOAD_PART_BYTES):
+            yield await asyncio.to_thread(os.pread, self.file.fileno(), _UPLOAD_PART_BYTES, offset)
 
 
 @dataclass
@@ -40,6 +54,8 @@ class ProxyRequest:
     """Set for a chat with a model that uses canaries."""
     meter: TokenMeter = field(default_factory=TokenMeter)
     resume_log: ResumeLog = field(default_factory=ResumeLog)
+    upload: Upload | None = None
+    """It takes the place of `body`."""
 
     def charge_tokens(self, count: int) -> None:
         """Count more tokens that a replica has reported."""

@@ -45,6 +45,7 @@ class ModelFacts:
     uses_canaries: bool
     """Whether a canary has traffic, or a later one may."""
     canary: Canary
+    adapters: Sequence[str] = ()
 
     @classmethod
     def of(cls, resource: Mapping[str, Any]) -> "ModelFacts":
@@ -72,11 +73,17 @@ class ModelFacts:
             wanted_replicas=autoscaling_status.get("replicas", spec.get("replicas", 1)),
             uses_canaries="canary" in spec.get("rollout", {}) or canary.weight > 0,
             canary=canary,
+            adapters=[adapter["name"] for adapter in spec.get("adapters", ())],
         )
 
     @property
     def id(self) -> str:
         return f"{self.namespace}/{self.name}"
+
+    def adapter_named(self, name: str | None) -> str:
+        """Return the adapter that a request's `model` means, with or without its namespace, or an empty string."""
+        adapter = (name or "").removeprefix(f"{self.namespace}/")
+        return adapter if adapter in self.adapters else ""
 
 
 def _aliases(spec: Mapping[str, Any]) -> list[str]:
@@ -186,7 +193,7 @@ class Catalog:
 
     @property
     def names(self) -> dict[str, Model]:
-        """The offered models, by `namespace/name` and by `namespace/alias`."""
+        """The offered models, by `namespace/name` and by `namespace/alias`. An adapter's name is an alias."""
         if self._names is None:
             self._names = self._index_names()
         return self._names
@@ -206,6 +213,6 @@ class Catalog:
         offered = [model for model in self.models.values() if model.facts.namespace in self.namespaces]
         names = {model.facts.id: model for model in offered}
         for model in sorted(offered, key=lambda model: (model.facts.created, model.facts.name)):
-            for alias in model.facts.aliases:
+            for alias in (*model.facts.aliases, *model.facts.adapters):
                 names.setdefault(f"{model.facts.namespace}/{alias}", model)
         return names
