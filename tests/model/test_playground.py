@@ -7,11 +7,13 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from tests.support.adapters import random_adapter
 from tests.support.machine import eventually, unavailable
 from tests.support.manifests import manifest
 from tests.support.scripted_engine import SLOW, script
 from tests.support.scripted_server import scripted
-from tests.support.server import Server
+from tests.support.server import Server, user
+from tests.support.vision import image_part, noise, tiny_vision
 
 MARKUP = '<img src=x onerror="document.title=1"><script>document.title=1</script> **&amp;**'
 expect.set_options(timeout=60_000)
@@ -132,3 +134,31 @@ def test_on_the_gateway_it_takes_a_key_picks_a_model_stops_and_shows_markup_as_t
         assert page.title() == "ModelServer"
         assert page.locator("main img, main script").count() == 0
         assert 'requests_total{model="default/test",status="200"} 2' in server.http.get("/metrics").text
+
+
+@pytest.mark.slow
+def test_picture_goes_to_the_adapter_that_is_picked(visit, tmp_path):
+    noise(128, 96).save(tmp_path / "picture.png")
+    model = tiny_vision("qwen3_vl")
+    adapters = [
+        {"name": "tuned", "model": str(random_adapter(model, strength=0.3, target_modules=["q_proj", "v_proj"]))}
+    ]
+    settings = {"defaults": {"temperature": 0}, "limits": {"maxTokens": 8}}
+    with Server(model=str(model), quantization="q8_0", adapters=adapters, **settings) as server:
+        page = visit(server.url)
+        page.get_by_label("Model", exact=True).select_option(label="tuned (adapter of test)")
+        with page.expect_file_chooser() as chooser:
+            page.get_by_role("button", name="Picture", exact=True).click()
+        chooser.value.set_files(tmp_path / "picture.png")
+        expect(page.locator("#attached img")).to_have_count(1)
+        page.get_by_label("Message").fill("What is this?")
+        page.get_by_role("button", name="Send").click()
+
+        def answer(name):
+            content = [image_part(noise(128, 96)), {"type": "text", "text": "What is this?"}]
+            return server.openai.chat.completions.create(model=name, messages=user(content)).choices[0].message.content
+
+        assert answer("tuned") != answer("test")
+        expect(page.locator(".assistant")).to_have_text(answer("tuned"))
+        assert page.locator(".user img").evaluate("picture => picture.naturalWidth") == 128
+        save_screenshot(page, "picture")

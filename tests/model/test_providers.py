@@ -9,6 +9,7 @@ import pytest
 from tests.support.machine import eventually
 from tests.support.scripted_upstream import STALL, Response, ScriptedUpstream, delta
 from tests.support.server import Server, streamed_text, user
+from tests.support.vision import image_part, in_base64, noise
 
 FUNCTION = {"name": "look", "parameters": {"type": "object"}}
 SIGNATURE = {"google": {"thought_signature": "CpcH+/A=" * 200}}
@@ -248,3 +249,15 @@ def test_suffix_is_passed_on_and_ignored_dimensions_are_cut_here(upstream, remot
     assert upstream.requests[0].body["suffix"] == "c"
     [item] = remote.lenient_openai().embeddings.create(model="a", input="a", dimensions=2).data
     assert item.embedding == pytest.approx([0.6, 0.8])
+
+
+def test_images_are_passed_on_and_those_of_a_tool_follow_its_result(upstream, remote):
+    picture = noise(8, 8)
+    block = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": in_base64(picture)}}
+    question = {"type": "text", "text": "And this?"}
+    use = {"role": "assistant", "content": [{"type": "tool_use", "id": "call_12345678", "name": "look", "input": {}}]}
+    result = {"type": "tool_result", "tool_use_id": "call_12345678", "content": [block]}
+    remote.anthropic.messages.create(model="a", max_tokens=9, messages=[*user([block, question]), use, *user([result])])
+    first, _, tool, last = upstream.requests[0].body["messages"]
+    assert first["content"] == [image_part(picture), question]
+    assert (tool["content"], last["role"], last["content"][-1]) == ("[image]", "user", image_part(picture))

@@ -27,6 +27,7 @@ from modelserver_serving.runners.torch import gpus
 from modelserver_serving.runners.torch import load as torch_backend
 from modelserver_serving.runners.torch.gpu_plan import StoredWeights
 from modelserver_serving.runners.torch.sequential import SequentialRunner
+from tests.support.jobs import RecordingJob, logit_error, run_jobs
 from tests.support.manifests import SMOLLM2
 from tests.support.models import TINY, spec_of, tiny, weights
 
@@ -98,18 +99,6 @@ class Subject:
         return np.array(rows)
 
 
-class RecordingJob(Job):
-    """Keeps the logits of each token that it generates."""
-
-    def __init__(self, *arguments):
-        super().__init__(*arguments)
-        self.rows = []
-
-    def _generate_token(self, row):
-        self.rows.append(row.copy())
-        return super()._generate_token(row)
-
-
 def case_param(case):
     return pytest.param(case, id="-".join(case), marks=() if case in QUICK_CASES else pytest.mark.slow)
 
@@ -128,19 +117,13 @@ def generate(subject, scheduler, prompts, count, **sampling):
         )
         for index, prompt in enumerate(prompts)
     ]
-    for job in jobs:
-        scheduler.add(job)
-    events = []
-    while not scheduler.is_idle:
-        events += scheduler.step()
-    return jobs, [event.cached_tokens for event in events if isinstance(event, m.Started)]
+    return jobs, run_jobs(scheduler, jobs)
 
 
 def assert_agrees(subject, jobs):
     for job in jobs:
         expected = subject.plain_logits(job.request.prompt, job.tokens[len(job.request.prompt) :])
-        error = np.abs(np.array(job.rows) - expected).max(axis=1) / np.ptp(expected, axis=1)
-        assert error.max() < subject.tolerance
+        assert logit_error(job, expected) < subject.tolerance
 
 
 @pytest.fixture

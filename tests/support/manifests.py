@@ -38,6 +38,8 @@ ACCEPTED = [
     manifest(model="@cf/meta/llama", backend="remote", remote=REMOTE),
     manifest(backend="sidecar", sidecar={"image": "engine:1", "args": ["$(MODEL_PATH)"]}, quantization="q8_0"),
     manifest(sharding={"workers": 2}),
+    manifest(adapters=[{"name": "sql:v2", "model": "org/repo"}, {"name": "b", "model": "pvc://claim/b.gguf"}]),
+    manifest(images={"allowedHosts": ["*", "*.example.com", "minio:9000", "[::1]"]}, task="transcribe"),
     manifest(resources={"claims": [{"name": "gpu"}]}, pod={"resourceClaims": [{"name": "gpu"}]}),
     manifest(
         rollout={
@@ -93,6 +95,13 @@ REFUSED = [
     (manifest(backend="remote", remote={"upstreams": [{"url": "https://me:secret@example.com/v1"}]}), "url"),
     (manifest(backend="transformers", sharding={"workers": 2}), "sharding"),
     (manifest(sharding={"workers": 17}), "workers"),
+    (manifest(adapters=[{"name": "a", "model": "org/repo"}] * 2), "same name"),
+    (manifest(adapters=[{"name": "a/b", "model": "org/repo"}]), "name"),
+    (manifest(adapters=[{"name": "a", "model": "just-a-word"}]), "model"),
+    (manifest(adapters=[{"name": "a", "model": "org/repo"}], backend="remote", remote=REMOTE), "adapters need"),
+    (manifest(adapters=[{"name": "a", "model": "org/repo"}], engine={"lora": False}), "engine.lora"),
+    (manifest(images={"allowedHosts": ["https://example.com"]}), "allowedHosts"),
+    (manifest(task="transcribe", backend="llama-cpp"), "transformers"),
     (manifest(auth={}), "secretRef"),
     (manifest(chatTemplate="llama3"), "chatTemplate"),
     (manifest(resources={"limits": {"memory": "2 GB"}}), "memory"),

@@ -36,6 +36,7 @@ _SINGLE_FIELDS = {
     "PodDisruptionBudget": "disruption_budget",
     "NetworkPolicy": "network_policy",
     "EndpointSlice": "wake_slice",
+    "ConfigMap": "adapter_list",
 }
 _CANARY = names.canary_name("test")
 

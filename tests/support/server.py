@@ -84,6 +84,11 @@ class Server:
         """Return the engine's process, waiting for it to start."""
         return eventually(lambda: psutil.Process(self.process.pid).children())[0]
 
+    def kill_replicas(self):
+        """Kill every replica behind the gateway."""
+        for replica in psutil.Process(self.process.pid).children():
+            replica.kill()
+
     def chat(self, content="Hello", **options):
         return self.openai.chat.completions.create(model="any", messages=user(content), **options)
 

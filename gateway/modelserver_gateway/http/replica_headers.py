@@ -43,7 +43,7 @@ def client_headers(response: ReplicaResponse) -> dict[str, str]:
             headers[name] = value
     if response.body is None:
         return headers | _STREAM_HEADERS
-    media_type = response.headers.get("content-type", "").partition(";")[0]
+    media_type = response.headers.get("content-type", "").partition(";")[0].partition(",")[0]
     headers["content-type"] = _BODY_TYPES.get(media_type, "text/plain; charset=utf-8")
     if response.status == 401:
         headers["www-authenticate"] = "Bearer"

@@ -117,7 +117,7 @@ class Generate(_Message, frozen=True):
     first_choice_id: int | None = None
     """For a request with several choices: the id of the first one."""
     adapter: AdapterFiles | None = None
-    images: Sequence[PromptImage] = ()
+    images: Sequence[PromptImage] = []
     """In the order of the prompt. Their spans' tokens are negative, and follow from the image's digest."""
 
     @property

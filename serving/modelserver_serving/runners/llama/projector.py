@@ -46,6 +46,7 @@ class LlamaProjector:
             raise ProjectorError(library.last_error() if not self._context else "it encodes no images")
         self.is_bidirectional: bool = mtmd_cpp.mtmd_decode_use_non_causal(self._context, None)
         architecture = library.metadata(model, "general.architecture")
+        self._is_gemma3 = architecture == "gemma3"
         self.needs_whole_spans = self.is_bidirectional or architecture in _ARCHITECTURES_WITHOUT_MIXED_BATCHES
 
     def prepare(self, pixels: Bytes) -> "_PreparedImage":
@@ -59,6 +60,8 @@ class LlamaProjector:
         status = mtmd_cpp.mtmd_tokenize(self._context, chunks, text, bitmaps, 1)
         mtmd_cpp.mtmd_bitmap_free(bitmap)
         prepared = _PreparedImage(self, chunks, self._tokenizer)
+        if self._is_gemma3:  # Its own processor sets an image off with blank lines, and mtmd does not.
+            prepared.layout = ["\n\n", *prepared.layout, "\n\n"]
         if status:
             raise InvalidInputError(f"This model cannot read an image of {width}x{height} pixels.", "invalid_image")
         return prepared

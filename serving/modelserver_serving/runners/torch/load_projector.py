@@ -29,7 +29,7 @@ def can_read_images(config: Any) -> bool:
 def load_projector(model: Any, tokenizer: Any, path: Path, loading: dict[str, Any]) -> TransformersProjector | None:
     """Return the image encoder, or None if its processor does not work here. `tokenizer` may get its chat template."""
     try:
-        processor = _for_images_only(PROCESSOR_MAPPING[type(model.config)]).from_pretrained(path, **loading)
+        processor = for_images_only(PROCESSOR_MAPPING[type(model.config)]).from_pretrained(path, **loading)
         projector = TransformersProjector(model, processor)
         projector.prepare(np.zeros((64, 64, 3), np.uint8))
     except (ImportError, OSError, LookupError, AttributeError, TypeError, ValueError, InvalidInputError) as error:
@@ -39,7 +39,7 @@ def load_projector(model: Any, tokenizer: Any, path: Path, loading: dict[str, An
     return projector
 
 
-def _for_images_only(processor_class: Any) -> Any:
+def for_images_only(processor_class: Any) -> Any:
     """Return a subclass without the part for videos, which needs torchvision."""
     attributes = [name for name in processor_class.get_attributes() if name != "video_processor"]
 

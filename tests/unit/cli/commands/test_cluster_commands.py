@@ -13,6 +13,7 @@ from modelserver_cli.commands import deploy
 from modelserver_cli.main import app
 from modelserver_core import names
 from modelserver_core.spec.status import RolloutStatus
+from tests.support.vision import image_part
 
 # Each call records its arguments, and prints the next line of `replies`. The last line is repeated.
 KUBECTL = """#!/bin/sh
@@ -154,17 +155,39 @@ def test_status_prints_the_same_data_as_yaml_and_as_json(modelserver, kubectl):
 
 class SaysYes(http.server.BaseHTTPRequestHandler):
     def do_POST(self):
-        self.rfile.read(int(self.headers["content-length"]))
+        self.server.last_body = json.loads(self.rfile.read(int(self.headers["content-length"])))
         self.wfile.write(b'HTTP/1.0 200 OK\r\n\r\ndata: {"choices": [{"delta": {"content": "yes"}}]}\ndata: [DONE]\n')
 
 
-def test_chat_prints_a_yaml_document_for_each_answer(modelserver, kubectl):
+@pytest.fixture
+def forwarded():
+    """A model behind a port-forward."""
     with http.server.HTTPServer(("127.0.0.1", 0), SaysYes) as server:
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
-        forwarding = f"Forwarding from 127.0.0.1:{server.server_port}"
-        kubectl.replies(serving(), serving(), forwarding, serving(), forwarding)
-        try:
-            output = modelserver("chat", "chat", "-o", "yaml", stdin="One?\nTwo?\n")
-        finally:
-            server.shutdown()
+        server.announcement = f"Forwarding from 127.0.0.1:{server.server_port}"
+        yield server
+        server.shutdown()
+
+
+def test_chat_prints_a_yaml_document_for_each_answer(modelserver, kubectl, forwarded):
+    kubectl.replies(serving(), serving(), forwarded.announcement, serving(), forwarded.announcement)
+    output = modelserver("chat", "chat", "-o", "yaml", stdin="One?\nTwo?\n")
     assert list(yaml.safe_load_all(output)) == [{"role": "assistant", "content": "yes"}] * 2
+
+
+def test_chat_sends_pictures_to_the_adapter(modelserver, kubectl, forwarded, tmp_path):
+    first, dropped = tmp_path / "first.png", tmp_path / "my photo.png"
+    first.write_bytes(b"one")
+    dropped.write_bytes(b"two")
+    resource = serving(adapters=[{"name": "sql", "state": "Ready"}])
+    kubectl.replies(resource, resource, resource, forwarded.announcement)
+    modelserver("chat", "chat", "--adapter", "sql", "--image", first, stdin=f"/image '{dropped}' \nWhat?\n")
+    [question] = forwarded.last_body["messages"]
+    assert question["content"] == [image_part(b"one"), image_part(b"two"), {"type": "text", "text": "What?"}]
+    assert forwarded.last_body["model"] == "sql"
+
+
+def test_chat_refuses_a_mistyped_adapter_or_picture(modelserver, kubectl):
+    kubectl.replies(serving(adapters=[{"name": "sql", "state": "Ready"}]))
+    assert "It has: sql" in modelserver("chat", "chat", "--adapter", "sqll", exit_code=1)
+    assert "absent.png" in modelserver("chat", "chat", stdin="/image absent.png\n", exit_code=1)

@@ -1,7 +1,9 @@
 import pytest
 
+from modelserver_core.sizing.images import USUAL_IMAGE_TOKENS
+from modelserver_gateway.auth.token_estimate import BYTES_PER_TOKEN, estimate_tokens
 from modelserver_gateway.auth.token_estimate import MAX_TOKENS_PER_CHOICE as UNBOUNDED
-from modelserver_gateway.auth.token_estimate import estimate_tokens
+from modelserver_gateway.routing.inline_images import with_short_images
 from modelserver_gateway.routing.request_fields import RequestFields
 from tests.support.gateway import CHAT
 
@@ -37,3 +39,12 @@ def test_no_spelling_of_a_request_makes_it_look_smaller_than_the_pod_takes_it(pa
 def test_query_of_a_rerank_counts_once_for_each_document():
     body = f'{{"query": "{"word" * 100}", "documents": ["a", "b", {{"text": "c"}}]}}'
     assert estimate("/v1/rerank", body).prompt == pytest.approx(300, abs=20)
+
+
+def test_large_image_counts_as_an_image_and_still_tells_prompts_apart():
+    def shortened(data):
+        return with_short_images(b'{"url": "data:image\\/png;base64,%s", "text": "Hello"}' % (data * 2**18))
+
+    assert len(shortened(b"ab\\/c")) // BYTES_PER_TOKEN == pytest.approx(USUAL_IMAGE_TOKENS, abs=20)
+    assert shortened(b"abcd").endswith(b'", "text": "Hello"}')
+    assert shortened(b"abcd") == shortened(b"abcd") != shortened(b"abce")

@@ -26,6 +26,9 @@ async def test_every_public_route_of_a_pod_is_served(harness, prefix):
         if route.method == WEBSOCKET:
             response = await http.get(path)
             assert response.status_code == 426, route
+        elif route in (Route.TRANSCRIPTIONS, Route.TRANSLATIONS):
+            response = await http.post(path, data={"model": "open"}, files={"file": b"RIFF"})
+            assert response.status_code == 200, route
         else:
             response = await http.request(route.method, path, json=chat_body())
             assert response.status_code == 200, route

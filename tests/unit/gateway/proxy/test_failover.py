@@ -293,3 +293,12 @@ async def test_connect_timeout_ejects_only_a_replica_that_responds_to_nobody(har
 
     monkeypatch.setattr(session, "request", times_out)
     assert (await post(http)).status_code == (200 if responds_to_others else 503)
+
+
+async def test_upload_is_sent_again_whole(harness):
+    harness.script = [dies]
+    http = await harness.start_gateway()
+    audio = bytes(range(256)) * 2000
+    reply = await http.post("/v1/audio/transcriptions", files={"file": audio}, data={"model": "open"})
+    first, second = harness.received
+    assert (reply.status_code, audio in second.body, first.body) == (200, True, second.body)

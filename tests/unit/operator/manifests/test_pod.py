@@ -17,7 +17,7 @@ def test_only_changes_that_concern_a_pod_roll_it():
 def test_pod_gets_the_digest_of_its_credential_and_no_object_reveals_more():
     settings = {"peerSecret": b"the peer secret"}
     credential = credentials.credential_for(settings["peerSecret"], resource()["metadata"]["uid"])
-    [server] = template(settings)["spec"]["containers"]
+    server, _ = template(settings)["spec"]["containers"]
     [digest] = [variable["value"] for variable in server["env"] if variable["name"] == credentials.DIGEST_VARIABLE]
     assert credentials.is_valid(credential, digest)
     assert not credentials.is_valid(digest, digest)
@@ -33,10 +33,11 @@ def test_pod_reads_the_spec_with_text_untouched():
     assert parse_manifest(text.encode(), "pod").spec.defaults.system == system
 
 
-def test_download_secret_reaches_only_the_init_container():
+def test_download_secret_reaches_only_the_containers_that_download():
     pod = template(download={"secretRef": {"name": "token"}})["spec"]
-    assert pod["initContainers"][0]["envFrom"] == [{"secretRef": {"name": "token"}}]
-    assert "token" not in json.dumps(pod["containers"])
+    server, adapter_sync = pod["containers"]
+    assert pod["initContainers"][0]["envFrom"] == adapter_sync["envFrom"] == [{"secretRef": {"name": "token"}}]
+    assert "token" not in json.dumps(server)
 
 
 @pytest.mark.parametrize(("gpus", "image"), [(1, "cuda:1"), ("0", "cpu:1")])

@@ -10,7 +10,7 @@ from tests.support.plans import live_template, plan_for, resolved, running
 
 def budget_in_pod(memory_limit):
     observed = running(resources={"limits": {"memory": str(memory_limit)}})
-    [server] = live_template(observed)["spec"]["containers"]
+    server, _ = live_template(observed)["spec"]["containers"]
     values = {variable["name"]: variable.get("value") for variable in server["env"]}
     return int(values.get(BUDGET_VARIABLE, DEFAULT_BUDGET))
 

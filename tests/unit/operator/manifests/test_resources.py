@@ -25,7 +25,7 @@ def test_pod_is_told_the_cores_that_a_small_node_under_the_job_took(
     monkeypatch, job_node_cores, resources, wanted_cores
 ):
     monkeypatch.setitem(EIGHT_BILLION, "nodeCores", job_node_cores)
-    [server] = live_template(running(resources=resources))["spec"]["containers"]
+    server, _ = live_template(running(resources=resources))["spec"]["containers"]
     values = {variable["name"]: variable.get("value") for variable in server["env"]}
     assert values.get(names.WANTED_CORES_VARIABLE) == wanted_cores
 
@@ -75,7 +75,7 @@ def test_task_that_the_job_found_impossible_gets_no_pod(monkeypatch):
     ],
 )
 def test_parking_gets_less_disk_for_a_small_cache_or_under_the_users_own_amount(spec, budget):
-    [server] = template(**spec)["spec"]["containers"]
+    server, _ = template(**spec)["spec"]["containers"]
     [variable] = [variable for variable in server["env"] if variable["name"] == parking.BUDGET_VARIABLE]
     assert budget(int(variable["value"]))
 

@@ -92,7 +92,7 @@ def test_embedding_that_is_not_finite_is_tried_again_and_then_left_to_another_re
     values = iter(outputs)
     sent = queue.Queue()
     model = EncoderModel(Encoder(), ByteTokenizer(), "cpu", "embed", normalizes=False)
-    UnaryExecutor(model, spec_of(), None, ProgressTracker(), sent.put).submit(m.Embed(1, ["a"]))
+    UnaryExecutor(model, spec_of(), None, None, None, ProgressTracker(), sent.put).submit(m.Embed(1, ["a"]))
     [_], [last] = sent.get(timeout=WAIT_SECONDS), sent.get(timeout=WAIT_SECONDS)
     assert isinstance(last, outcome)
     assert outcome is m.Result or last.code == m.REPLICA_UNAVAILABLE

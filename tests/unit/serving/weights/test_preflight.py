@@ -23,6 +23,8 @@ ROBERTA_RERANKER = {
 }
 QWEN3 = {"model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"]}
 T5 = {"model_type": "t5", "architectures": ["T5ForConditionalGeneration"]}
+SPEECH_TO_TEXT = {"model_type": "speech_to_text", "architectures": ["Speech2TextForConditionalGeneration"]}
+SPEECH_TO_TEXT |= {"is_encoder_decoder": True}
 WHISPER = {"model_type": "whisper", "architectures": ["WhisperForConditionalGeneration"], "is_encoder_decoder": True}
 CLIP = {"model_type": "clip", "architectures": ["CLIPModel"]}
 VOXTRAL = {"model_type": "voxtral", "architectures": ["VoxtralForConditionalGeneration"]}
@@ -158,8 +160,10 @@ def test_sentence_model_is_known_by_its_modules_alone(hub):
     [
         (T5, {}, {}, "UnsupportedTask", "t5 is an encoder-decoder model, which neither backend serves: run an engine"),
         (T5, {}, Q4, "UnsupportedTask", "encoder-decoder model, which neither backend serves: run an engine"),
-        (WHISPER, {}, {}, "UnsupportedTask", "encoder-decoder"),
-        (WHISPER, {}, Q4, "UnsupportedArchitecture", "WhisperForConditionalGeneration: run an engine"),
+        (WHISPER, {}, {"task": "generate"}, "UnsupportedTask", "Whisper model cannot serve"),
+        (SPEECH_TO_TEXT, {}, {}, "UnsupportedTask", "encoder-decoder"),
+        (SPEECH_TO_TEXT, {}, Q4, "UnsupportedArchitecture", "Speech2TextForConditionalGeneration: run an engine"),
+        (WHISPER, {}, Q4, "UnsupportedArchitecture", "to serve it with transformers"),
         (CLIP, {}, {}, "UnsupportedTask", "clip is a model for images"),
         (BERT, {}, {"task": "generate"}, "UnsupportedTask", "cannot generate text: set spec.task to embed"),
         (BERT, {}, {"task": "generate"} | Q4, "UnsupportedTask", "cannot generate text: set spec.task to embed"),

@@ -72,3 +72,19 @@ def test_naming_one_part_of_a_split_file_gives_all():
 def test_impossible_choice_lists_the_alternatives(fields, paths, message):
     with pytest.raises(ModelServerError, match=message):
         select(spec_of(**fields), paths)
+
+
+@pytest.mark.parametrize(
+    ("fields", "paths", "projector"),
+    [
+        ({"quantization": "Q6_K"}, GGUFS, "mmproj-f16.gguf"),
+        ({"quantization": "Q4_K_M"}, [*GGUFS, "mmproj-Q8_0.gguf"], "mmproj-Q8_0.gguf"),
+        ({"quantization": "F16"}, [*GGUFS, "mmproj-Q8_0.gguf"], "mmproj-f16.gguf"),
+        ({"quantization": "Q4_K_M", "images": {"enabled": False}}, GGUFS, None),
+        ({"model": "org/repo/b.gguf"}, ["a.gguf", "b.gguf", "mmproj-a-f16.gguf"], None),
+        ({"model": "org/repo/a.gguf"}, ["a.gguf", "b.gguf", "mmproj-a-f16.gguf"], "mmproj-a-f16.gguf"),
+    ],
+)
+def test_projector_is_found_beside_its_own_model(fields, paths, projector):
+    within = fields.get("model", "").removeprefix("org/repo/")
+    assert select(spec_of(**fields | {"model": "org/repo"}), paths, within).projector == projector
