@@ -20,7 +20,7 @@ _AUDIO_BYTES = 256 * MIB
 
 def buffer_bytes(architecture: Architecture) -> int:
     """Return the memory for decoding audio, and for the search over one window of 30 seconds."""
-    # Each beam has the window's keys and values in every layer, and reordering the beams copies them.
+    # Each beam has the window's keys and values in every layer, and the cache copies them once.
     beam_values = 2 * 2 * architecture.layers * _WINDOW_POSITIONS * architecture.width
     attention_scores = 2 * architecture.heads * _WINDOW_POSITIONS**2
     return _AUDIO_BYTES + (BEAMS * beam_values + attention_scores) * FLOAT32_BYTES

@@ -27,7 +27,7 @@ class TranslationRequest(RequestSchema):
     language: str = Field("", max_length=64)
     """The spoken language, as an ISO 639-1 code. Default: detected from the first 30 seconds."""
     prompt: str = ""
-    """Text that the audio goes on from, such as a list of names. Only its last 186 tokens are read."""
+    """Text that the audio goes on from, such as a list of names. Only its last 223 tokens are read."""
     response_format: Literal["json", "text", "srt", "vtt", "verbose_json"] = "json"
     temperature: Probability = 0
     timestamp_granularities: Granularity | list[Granularity] = "segment"

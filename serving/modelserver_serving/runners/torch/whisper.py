@@ -17,9 +17,8 @@ from modelserver_serving.runners.torch.tokenizer import TransformersTokenizer
 from modelserver_serving.runners.torch.whisper_window import FRAMES_PER_SECOND, WINDOW_FRAMES, Window
 from modelserver_serving.runners.transcript import Segment, SpeechOptions, Transcript, Word
 
-_MAX_WINDOW_TOKENS = 256
-# With those and the control tokens, this fills the decoder's 448 positions.
-_MAX_PROMPT_TOKENS = 186
+# With its marker, a prompt may take half of the decoder's 448 positions.
+_MAX_PROMPT_TOKENS = 223
 
 
 class WhisperTranscriber:
@@ -30,6 +29,7 @@ class WhisperTranscriber:
         self._tokenizer = tokenizer
         self._extractor = extractor
         self._is_multilingual = bool(getattr(model.generation_config, "is_multilingual", False))
+        model._reorder_cache = _reorder_beams
 
     @torch.inference_mode()
     def transcribe(self, path: Path, options: SpeechOptions, pause: Pause) -> Transcript:
@@ -96,7 +96,7 @@ class WhisperTranscriber:
             return_segments=True,
             temperature=options.temperature,
             num_beams=BEAMS,
-            max_new_tokens=_MAX_WINDOW_TOKENS,
+            max_length=self._model.config.max_target_positions,
             monitor_progress=begin_window,
             **settings,
         )
@@ -113,3 +113,9 @@ class WhisperTranscriber:
         """Decode tokens, without the control tokens and timestamps that follow the end token in the vocabulary."""
         end_token = self._tokenizer.inner.eos_token_id
         return self._tokenizer.decode([token for token in tokens if token < end_token])
+
+
+def _reorder_beams(cache: Any, order: Tensor) -> Any:
+    """All beams hear the same audio. Reordering its keys and values too would take nearly half of the time."""
+    cache.self_attention_cache.reorder_cache(order)
+    return cache
