@@ -7,7 +7,7 @@ from pathlib import PurePosixPath
 from pydantic import ValidationError
 
 from modelserver_core import names
-from modelserver_core.protocol.adapters import AdapterList, AdapterProgress, WantedAdapter
+from modelserver_core.protocol.adapters import NAME_IN_USE, AdapterList, AdapterProgress, WantedAdapter
 from modelserver_core.sizing.resolution import Resolution
 from modelserver_core.spec.adapters import Adapter
 from modelserver_core.spec.reference import ClaimReference
@@ -16,7 +16,7 @@ from modelserver_core.spec.status import AdapterStatus, Problem
 from modelserver_operator.manifests import volumes
 from modelserver_operator.manifests.child import build_child
 from modelserver_operator.state.claims import missing_claim_problem
-from modelserver_operator.state.objects import Object, annotation
+from modelserver_operator.state.objects import REVISION_ANNOTATION, Object, annotation
 from modelserver_operator.state.observed import Observed
 from modelserver_operator.state.pods import is_ready
 
@@ -25,6 +25,7 @@ _NUDGE_ANNOTATION = f"{names.GROUP}/adapters"
 _NUDGE_SECONDS = 3
 _NOT_A_GENERATOR = Problem.of("UnsupportedAdapter", "This model does not generate text, so it takes no adapters.")
 _NO_REPORT = f"A pod does not tell: let the operator's namespace reach port {names.PORT} of the model's pods."
+_OLD_POD = f"A pod cannot load adapters. If no rollout replaces it, set the annotation {names.RESTART_ANNOTATION}."
 
 
 @dataclass(frozen=True)
@@ -98,6 +99,8 @@ def _known_problem(adapter: Adapter, observed: Observed, spec: Spec, resolution:
     """Return why an adapter cannot be served, where no pod needs to be asked."""
     if resolution and not resolution.generates(spec.task):
         return _NOT_A_GENERATOR
+    if adapter.name in (observed.key.name, spec.served_name, *spec.aliases):
+        return NAME_IN_USE
     if isinstance(adapter.reference, ClaimReference):
         return missing_claim_problem({adapter.reference.claim: observed.claims.get(adapter.reference.claim)})
     return None
@@ -107,7 +110,10 @@ def _status(entry: WantedAdapter, known_problem: Problem | None, observed: Obser
     ready_pods = {pod["metadata"]["name"]: pod for pod in observed.pods if is_ready(pod)}
     progress = _progress_by_pod(entry, observed)
     # A pod that lacks the adapter's claim is about to be replaced by one that has it.
-    reported = [own.problem for name, own in progress.items() if _can_reach(ready_pods[name], entry)]
+    reported = [own.problem for name, own in progress.items() if own.problem and _can_reach(ready_pods[name], entry)]
+    if len({annotation(pod, REVISION_ANNOTATION) for pod in observed.pods}) > 1:
+        # The model may have changed together with its adapters, which the old pods then try in vain.
+        reported = [problem for problem in reported if problem.reason != "WrongBaseModel"]
     if problem := next(filter(None, [known_problem, *reported]), None):
         return AdapterStatus(name=entry.name, state="Failed", reason=problem.reason, message=problem.message)
     if not ready_pods:
@@ -115,8 +121,16 @@ def _status(entry: WantedAdapter, known_problem: Problem | None, observed: Obser
     serving = [name for name, own in progress.items() if own.state == "Ready" and own.pin == entry.pin]
     if len(serving) == len(ready_pods):
         return AdapterStatus(name=entry.name, state="Ready", version=entry.pin)
-    is_silent = len(observed.adapter_reports) < len(ready_pods)
-    return AdapterStatus(name=entry.name, state="Loading", version=entry.pin, message=_NO_REPORT if is_silent else None)
+    message = None
+    if not all(map(_has_adapter_sync, ready_pods.values())):
+        message = _OLD_POD
+    elif len(observed.adapter_reports) < len(ready_pods):
+        message = _NO_REPORT
+    return AdapterStatus(name=entry.name, state="Loading", version=entry.pin, message=message)
+
+
+def _has_adapter_sync(pod: Object) -> bool:
+    return any(container["name"] == names.ADAPTER_SYNC_CONTAINER for container in pod["spec"].get("containers", ()))
 
 
 def _progress_by_pod(entry: WantedAdapter, observed: Observed) -> dict[str, AdapterProgress]:

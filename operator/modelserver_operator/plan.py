@@ -80,7 +80,7 @@ def make_plan(observed: Observed, spec: Spec, settings: Settings) -> Plan:
         if live is not None and not is_owned(live, resource):
             return plan_standstill(Plan(spec, blocking_problem=api_problems.name_conflict(live)), observed)
 
-    intent_hash = hash_intent(resource, spec)
+    intent_hash = hash_intent(observed, spec)
     attempt_hash = hash_attempt(intent_hash, spec)
     rollout = strategy.mark_good_if_proved(_load_history(observed, spec, intent_hash), observed, spec, attempt_hash)
     resolution = resolve_job.stored_resolution(observed, spec)

@@ -33,7 +33,12 @@ def serve(resource: ModelServer, options: ServeOptions, obtain_weights: Callable
 
     from modelserver_serving.server import run_server
 
-    run_server(resource, options, recent_logs, engine_start)
+    try:
+        run_server(resource, options, recent_logs, engine_start)
+    finally:
+        from modelserver_serving.weights.download import abandon_downloads
+
+        abandon_downloads()
 
 
 def _start_engine(spec: Spec, options: ServeOptions, obtain_weights: Callable[[], Weights]) -> StartEngine:

@@ -27,6 +27,7 @@ OPERATOR_RIGHTS = {
     "horizontalpodautoscalers": ["list"],
     "pods": [*READ, "patch", "delete"],
     "pods/log": ["get"],
+    "configmaps": [*READ, "create", "patch"],
     "events": ["list", "create"],
     "persistentvolumeclaims": ["get", "create", "patch"],
 }

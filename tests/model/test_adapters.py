@@ -1,5 +1,7 @@
 """Adapters of the real model behind `modelserver run`, through the official SDKs."""
 
+import json
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -7,8 +9,10 @@ import pytest
 
 from tests.support.adapters import random_adapter
 from tests.support.hub import Hub
+from tests.support.machine import eventually
 from tests.support.manifests import manifest
 from tests.support.models import tiny, weights
+from tests.support.scripted_server import scripted
 from tests.support.server import Server, streamed_text, user
 
 QUESTION = user("What is the capital of France?")
@@ -103,8 +107,24 @@ def test_gateway_routes_by_an_adapters_name_and_a_failover_keeps_it():
         assert "default/tuned" in [model.id for model in server.openai.models.list()]
         expected = text_of(answer(server, "tuned", max_tokens=200))
         assert not expected.startswith(text_of(answer(server, "test")))
+        with server.websocket() as socket:
+            socket.send(json.dumps({"model": "tuned", "prompt": "Once", "max_tokens": 1}))
+            assert "content" in json.loads(socket.recv())
         stream = answer(server, "default/tuned", max_tokens=200, stream=True)
         start = streamed_text(next(stream) for _ in range(3))
         server.kill_replicas()
         assert start + streamed_text(stream) == expected
         assert "lost its replica" in server.log
+
+
+def test_interrupt_does_not_wait_for_a_download(tmp_path):
+    with Hub(tmp_path / "hub") as hub:
+        hub.add("org/adapter", {"adapter.gguf": bytes(1000)})
+        hub.faults = [429] * 100
+        environment = {"HF_ENDPOINT": hub.url, "MODELSERVER_CACHE": str(tmp_path / "cache")}
+        with scripted(adapters=[{"name": "slow", "model": "org/adapter"}], env=environment, ready=False) as server:
+            eventually(hub.downloads)
+            server.process.send_signal(signal.SIGINT)
+            server.process.wait(120)
+            assert len(hub.downloads()) < 4, "It went on trying"
+            assert "Traceback" not in server.log

@@ -9,6 +9,7 @@ import pytest
 from PIL import Image
 
 from modelserver_core.sizing.images import MAX_IMAGE_BYTES, MAX_IMAGES
+from tests.support.machine import eventually
 from tests.support.manifests import manifest
 from tests.support.models import weights
 from tests.support.server import Server, streamed_text, user
@@ -195,7 +196,7 @@ def test_answer_about_an_image_survives_its_engine(tiny_server):
     start = streamed_text(next(stream) for _ in range(3))
     tiny_server.engine().kill()
     assert start + streamed_text(stream) == expected
-    assert tiny_server.health()["restarts"] == 1
+    eventually(lambda: tiny_server.health()["restarts"] == 1)
 
 
 @pytest.mark.slow

@@ -36,6 +36,8 @@ TINY_VISION = {
             "image_size": 224,
             "patch_size": 14,
             "vision_use_head": False,
+            # llama.cpp takes square feed-forward matrices for those of an old file, and swaps them.
+            "intermediate_size": 128,
         },
         {"image_processor_type": "Gemma3ImageProcessor", "size": {"height": 224, "width": 224}, **_HALF},
     ),

@@ -21,6 +21,7 @@ _METADATA_TO_APPLY = ("name", "namespace", "labels", "annotations")
 _GRACE_SECONDS = {
     "OOMKilled": 10,
     "UpstreamUnavailable": 15,
+    "AdapterFailed": 45,
     "ImageUnavailable": 45,
     "Unreachable": 45,
     "Unseen": 45,

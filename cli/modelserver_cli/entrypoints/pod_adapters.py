@@ -10,12 +10,14 @@ from pydantic import ValidationError
 
 from modelserver_core import names
 from modelserver_core.protocol.adapters import AdapterList, FetchedAdapters
+from modelserver_serving.weights.adapter_holds import AdapterHolds
 from modelserver_serving.weights.cache import Cache
 
 _Content = TypeVar("_Content", AdapterList, FetchedAdapters)
 
 _LIST = Path(names.ADAPTER_LIST_FILE)
 _CACHE = Path(names.CACHE_FOLDER)
+_holds = AdapterHolds(Cache(_CACHE))
 
 
 def fetch_listed_adapters() -> bool:
@@ -37,15 +39,9 @@ def fetch_listed_adapters() -> bool:
 def read_adapters() -> tuple[AdapterList, FetchedAdapters]:
     """In the server: return what should be served, and what has been fetched."""
     fetched = _read(Path(names.ADAPTER_SYNC_FOLDER, names.FETCHED_ADAPTERS_NAME), FetchedAdapters)
-    for adapter in fetched.adapters:
-        if adapter.cache_key:
-            _hold(adapter.cache_key)
-    return _read(_LIST, AdapterList), fetched
-
-
-@functools.cache
-def _hold(cache_key: str) -> None:
-    Cache(_CACHE).hold(cache_key)
+    wanted = _read(_LIST, AdapterList)
+    _holds.follow(wanted, fetched)
+    return wanted, fetched
 
 
 def _read(file: Path, content_type: type[_Content]) -> _Content:

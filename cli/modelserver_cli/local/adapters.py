@@ -1,8 +1,10 @@
 """Fetches a model's adapters under `run`, as the `sync-adapters` container does in a pod."""
 
+import contextlib
 import threading
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import CancelledError
 
 from modelserver_core.protocol.adapters import AdapterList, FetchedAdapter, FetchedAdapters, WantedAdapter
 from modelserver_core.spec.adapters import Adapter
@@ -22,8 +24,9 @@ def start_fetching(adapters: Sequence[Adapter]) -> Callable[[], tuple[AdapterLis
         fetched = outcomes
 
     def fetch_all() -> None:
-        while not fetch_adapters(wanted, fetched, _fetch, publish):
-            time.sleep(_RETRY_SECONDS)
+        with contextlib.suppress(CancelledError):
+            while not fetch_adapters(wanted, fetched, _fetch, publish):
+                time.sleep(_RETRY_SECONDS)
 
     threading.Thread(target=fetch_all, daemon=True).start()
     return lambda: (wanted, fetched)

@@ -18,6 +18,8 @@ from modelserver_core.spec.status import Problem
 ADAPTERS_PATH: Final = "/internal/adapters"
 """On a pod: its `AdapterReport`."""
 
+NAME_IN_USE: Final = Problem.of("NameInUse", "The model itself has this name: give the adapter another.")
+
 Pin = Annotated[str, Field(pattern=r"^(sha256:[0-9a-f]{64}|[0-9a-f]{40})$")]
 """A commit or a digest."""
 

@@ -49,6 +49,7 @@ class TokenEstimate:
     """The length that each answer may reach."""
     hidden_tokens: int = 0
     """The most that images or audio may add, whose bytes say little about their tokens."""
+    is_audio: bool = False
 
     @property
     def prompt(self) -> int:
@@ -62,6 +63,8 @@ class TokenEstimate:
     @property
     def least(self) -> int:
         """The lowest count that is believed for a request that was answered."""
+        if self.is_audio:  # A video's file may be large and its sound short, but some count must come.
+            return 1
         return self.prompt_bytes // MAX_BYTES_PER_TOKEN
 
     @property
@@ -85,7 +88,8 @@ class TokenEstimate:
 def estimate_audio_tokens(upload_bytes: int) -> TokenEstimate:
     tokens = upload_bytes * TOKENS_PER_SECOND // _AUDIO_BYTES_PER_SECOND
     # The text has fewer tokens than the audio.
-    return TokenEstimate(tokens * BYTES_PER_TOKEN, 1, hidden_tokens=2 * MAX_AUDIO_SECONDS * TOKENS_PER_SECOND)
+    hidden_tokens = 2 * MAX_AUDIO_SECONDS * TOKENS_PER_SECOND
+    return TokenEstimate(tokens * BYTES_PER_TOKEN, inputs=1, hidden_tokens=hidden_tokens, is_audio=True)
 
 
 def estimate_tokens(path: str, fields: RequestFields, body_bytes: int) -> TokenEstimate:

@@ -163,6 +163,8 @@ class Failover:
         placement = self._placement
         if placement.refusals:
             reasons = " or ".join(sorted(set(placement.refusals.values())))
+            if not self._is_streaming:
+                return _replica_lost(f"The replicas of {self._model.facts.id} {reasons}.")
             return _replica_lost(f"The replica was lost, and those that are left {reasons}.")
         if placement.suspicion.must_spare_a_replica:
             return _replica_lost(
@@ -176,10 +178,15 @@ class Failover:
         """Learn from a response, and raise if it must not go to the client."""
         if self._model.facts.is_protected and response.status in (200, 401):
             self._wait_queue.remember_keys(self._model, self._request.model_keys, is_accepted=response.status == 200)
+        adapter = self._request.headers.get(internal.ADAPTER_HEADER)
+        if response.status == 200 and adapter and response.headers.get(internal.ADAPTER_HEADER) != adapter:
+            # It has taken the name for one of the base model's.
+            raise self._refused(replica, "are from a release without adapters")
         if response.body is None:
             if self._request.resume_log.has_frames and internal.RESUMABLE_HEADER not in response.headers:
                 # It has not understood that it should resume, and would repeat what the client has.
                 raise self._refused(replica, "cannot resume an answer")
+            self._charge_used_tokens(response)  # A transcription's events begin only when it is done.
             return
 
         if internal.RETRY_HEADER in response.headers:
@@ -202,10 +209,13 @@ class Failover:
             if response.status >= 500:
                 raise ReplicaGaveUpError(_error_message(response.body))
             raise self._refused(replica, _REFUSALS.get(response.status, f"answer with status {response.status}"))
+        self._charge_used_tokens(response)
+
+    def _charge_used_tokens(self, response: ReplicaResponse) -> None:
         self._request.charge_tokens(int(response.headers.get(internal.USED_TOKENS_HEADER, 0)))
 
     def _refused(self, replica: Replica, reason: str) -> _DeclinedError:
-        log.warning("%s cannot resume a stream at %s: such replicas %s", self._model.facts.id, replica.url, reason)
+        log.warning("%s cannot be served at %s: such replicas %s", self._model.facts.id, replica.url, reason)
         self._placement.refusals[replica] = reason
         return _DeclinedError()
 

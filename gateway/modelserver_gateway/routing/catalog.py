@@ -83,7 +83,8 @@ class ModelFacts:
     def adapter_named(self, name: str | None) -> str:
         """Return the adapter that a request's `model` means, with or without its namespace, or an empty string."""
         adapter = (name or "").removeprefix(f"{self.namespace}/")
-        return adapter if adapter in self.adapters else ""
+        is_the_model_itself = adapter == self.name or adapter in self.aliases
+        return adapter if adapter in self.adapters and not is_the_model_itself else ""
 
 
 def _aliases(spec: Mapping[str, Any]) -> list[str]:

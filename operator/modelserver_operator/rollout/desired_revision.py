@@ -11,12 +11,13 @@ from modelserver_operator.rollout.revisions import History, Revision, RevisionPo
 from modelserver_operator.settings import Settings
 from modelserver_operator.state.claims import access_scope, claim_size
 from modelserver_operator.state.hashing import digest
-from modelserver_operator.state.objects import Object, annotation
+from modelserver_operator.state.objects import annotation
 from modelserver_operator.state.observed import Observed
 
 
-def hash_intent(resource: Object, spec: Spec) -> str:
+def hash_intent(observed: Observed, spec: Spec) -> str:
     """Hash what the user asks of the pods. Neither the operator's version nor its settings are part of it."""
+    resource = observed.resource
     return digest(
         [
             spec_for_containers(spec),
@@ -24,7 +25,7 @@ def hash_intent(resource: Object, spec: Spec) -> str:
             volumes.cache_claim_name(resource["metadata"]["name"], spec),
             resolve_job.resolution_name(resource, spec),
             annotation(resource, names.RESTART_ANNOTATION),
-            *volumes.adapter_claim_names(resource["metadata"]["name"], spec),
+            *_adapter_claims(observed, spec),
         ]
     )
 
@@ -63,13 +64,9 @@ def _build_pods(observed: Observed, spec: Spec, resolution: Resolution, settings
     resolved = resolution.resolved
     if spec.sidecar:
         resolved = resolved.model_copy(update={"backend": "sidecar"})
-    # A pod with a missing claim would never start, and only the adapter should fail.
-    adapter_claims = [
-        name for name in volumes.adapter_claim_names(observed.key.name, spec) if observed.claims.get(name)
-    ]
     return RevisionPods(
         template=build_pod_template(
-            observed.resource, spec, resolution, resources, volume_scope, settings, adapter_claims
+            observed.resource, spec, resolution, resources, volume_scope, settings, _adapter_claims(observed, spec)
         ),
         worker_template=worker_template,
         workers=spec.sharding.workers if spec.sharding else 0,
@@ -78,3 +75,8 @@ def _build_pods(observed: Observed, spec: Spec, resolution: Resolution, settings
         has_exclusive_volume=volume_scope == "pod",
         has_computed_memory_limit="memory" in resources.server["limits"] and "memory" not in spec.resources.limits,
     )
+
+
+def _adapter_claims(observed: Observed, spec: Spec) -> list[str]:
+    """Return those that exist. A pod with a missing claim would never start, and only the adapter should fail."""
+    return [name for name in volumes.adapter_claim_names(observed.key.name, spec) if observed.claims.get(name)]

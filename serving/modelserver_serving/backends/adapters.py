@@ -3,10 +3,11 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from modelserver_core.protocol.adapters import (
+    NAME_IN_USE,
     AdapterList,
     AdapterProgress,
     AdapterReport,
@@ -28,7 +29,6 @@ _POLL_SECONDS = 0.25
 _REQUEST_WAIT_SECONDS = 30
 # A new replica that lacks its adapters would get requests for them, but one slow source must not keep it from serving.
 _STARTUP_WAIT_SECONDS = 60
-_NAME_IN_USE = Problem.of("NameInUse", "The model itself has this name: give the adapter another.")
 
 
 @dataclass
@@ -41,9 +41,9 @@ class _Adapter:
 class ServedAdapters:
     """The adapters of one replica."""
 
-    def __init__(self, read: ReadAdapters | None, model_name: str) -> None:
+    def __init__(self, read: ReadAdapters | None, own_names: Collection[str]) -> None:
         self._read = read
-        self._model_name = model_name
+        self._own_names = own_names
         self._list = AdapterList()
         self._by_name: dict[str, _Adapter] = {}
         self._removed_names: set[str] = set()
@@ -67,7 +67,7 @@ class ServedAdapters:
     async def wait_for(self, name: str, is_adapter: bool) -> None:
         """Return once `name` can be served, as an adapter or as the model. Raises RequestError if it cannot."""
         is_known = name in self._by_name or name in self._removed_names
-        if self.find(name) or name == self._model_name or not (is_known or is_adapter):
+        if self.find(name) or name in self._own_names or not (is_known or is_adapter):
             return
         if name in self._removed_names and not is_adapter:
             raise RequestError(f"The adapter {name} has been removed.", "model_not_found", 404, "model")
@@ -122,8 +122,8 @@ class ServedAdapters:
         return unloaded[0] if unloaded else None
 
     def _progress(self, adapter: WantedAdapter, found: FetchedAdapter | None) -> AdapterProgress:
-        if adapter.name == self._model_name:
-            return AdapterProgress(id=adapter.id, state="Failed", problem=_NAME_IN_USE)
+        if adapter.name in self._own_names:
+            return AdapterProgress(id=adapter.id, state="Failed", problem=NAME_IN_USE)
         if found is None or (found.problem is None and found.digest not in self._outcomes):
             return AdapterProgress(id=adapter.id, state="Loading")
         problem = found.problem or self._outcomes[found.digest]

@@ -74,7 +74,7 @@ class LocalModel(ServedModel):
         self._open = OpenRequests(self.spec.limits.max_queue)
         self._rendering = FairExecutor(_RENDERING_THREADS)
         self._own_name = self.name
-        self._adapters = ServedAdapters(read_adapters, self.name)
+        self._adapters = ServedAdapters(read_adapters, {self.name, resource.metadata.name, *self.spec.aliases})
 
     @property
     def names(self) -> list[str]:

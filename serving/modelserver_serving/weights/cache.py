@@ -12,7 +12,7 @@ import os
 import shutil
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -157,11 +157,14 @@ class Cache:
             # Written in place and not renamed, because running servers hold their lock on this inode.
             record_path.write_text(json.dumps(record, indent=1), encoding="utf-8")
 
-    def hold(self, key: str) -> None:
-        """Keep a model from being pruned for as long as this process lives."""
-        with contextlib.suppress(FileNotFoundError):
+    def hold(self, key: str) -> Callable[[], None]:
+        """Keep a model from being pruned until this process ends, or calls the function that is returned."""
+        try:
             descriptor = os.open(self._record_path(key), os.O_RDONLY)
-            fcntl.flock(descriptor, fcntl.LOCK_SH)
+        except FileNotFoundError:
+            return lambda: None
+        fcntl.flock(descriptor, fcntl.LOCK_SH)
+        return lambda: os.close(descriptor)
 
     def entries(self) -> list[Entry]:
         """List every download and conversion. An entry with no record is named by its folder."""

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import FIRST_EXCEPTION, CancelledError, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
 from pathlib import Path
+from weakref import WeakSet
 
 from modelserver_core.spec.status import ModelServerError
 from modelserver_serving.weights import http
@@ -22,6 +23,14 @@ _JOURNAL_INTERVAL_SECONDS = 0.5
 _HASH_INTERVAL_SECONDS = 0.02
 _HASH_BLOCK_BYTES = 2**20
 _UNBOUNDED = 2**62
+
+_stop_events: WeakSet[threading.Event] = WeakSet()
+
+
+def abandon_downloads() -> None:
+    """Make all downloads raise CancelledError. Python would wait for their threads before it exits."""
+    for stop in list(_stop_events):
+        stop.set()
 
 
 @dataclass(frozen=True)
@@ -129,6 +138,7 @@ class _Transfer:
         self._remote_version = key_of(remote.size, remote.sha256, remote.git_sha1, remote.precondition)
         self._size = _UNBOUNDED if remote.size is None else remote.size
         self._stop = threading.Event()
+        _stop_events.add(self._stop)
         self._hash = hashlib.sha256()
         self._hashed_bytes = 0
         missing = self._read_journal()

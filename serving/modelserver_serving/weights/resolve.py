@@ -1,5 +1,6 @@
 """Pins a model's revision and measures the model, from its file listing and headers alone."""
 
+import logging
 import os
 import re
 from collections.abc import Mapping
@@ -9,7 +10,7 @@ import psutil
 
 from modelserver_core.sizing.resolution import Architecture, ImageEncoder, Resolution
 from modelserver_core.spec.resource import Backend, Spec
-from modelserver_core.spec.status import Resolved
+from modelserver_core.spec.status import ModelServerError, Resolved
 from modelserver_serving.weights import architecture, image_encoder
 from modelserver_serving.weights.errors import explaining_storage, reject_malformed
 from modelserver_serving.weights.headers import Header
@@ -17,6 +18,8 @@ from modelserver_serving.weights.preflight.verdict import examine
 from modelserver_serving.weights.selection import Selection
 from modelserver_serving.weights.sources import open_source
 from modelserver_serving.weights.sources.source import Source
+
+log = logging.getLogger(__name__)
 
 # Resolving writes nothing, so no storage error can be blamed on a cache folder.
 _NO_CACHE_FOLDER = Path(os.devnull)
@@ -74,7 +77,16 @@ def _read_image_encoder(
         return image_encoder.find_in_repository(selection, header)
     if selection.projector is None:
         return None
-    return image_encoder.from_gguf(source.read_header(selection.projector), sizes[selection.projector])
+    try:
+        return image_encoder.from_gguf(source.read_header(selection.projector), sizes[selection.projector])
+    except KeyError:  # A container image keeps no header that it could not read.
+        cause = "it is not a GGUF file"
+    except ModelServerError as error:
+        if error.problem.reason != "NotAModel":
+            raise
+        cause = str(error)
+    log.warning("The model will read only text, since %s is no image encoder: %s", selection.projector, cause)
+    return None
 
 
 def _read_architecture(source: Source, selection: Selection, header: Header) -> Architecture:

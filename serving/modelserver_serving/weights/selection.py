@@ -26,7 +26,7 @@ _DEFAULT_QUANTIZATIONS = ("Q4_K_M", "Q8_0")
 _SUPPORT_FILE = re.compile(r"[^/]+\.(json|txt|model|jinja|tiktoken)|\d+_\w+/(config\.json|model\.safetensors)")
 
 # The quantization at the end of a GGUF file's name.
-_QUANTIZATION_SUFFIX = re.compile(r"([-_.](ud-)?(i?q\d\w*|b?f16|f32|mxfp4\w*))?(-of-\d+)?\.gguf$")
+_QUANTIZATION_SUFFIX = re.compile(r"([-_.](ud-)?([it]?q\d\w*|b?f16|f32|mxfp4\w*))?(-of-\d+)?\.gguf$")
 PEFT_CONFIG = "adapter_config.json"
 PEFT_WEIGHTS = "adapter_model.safetensors"
 

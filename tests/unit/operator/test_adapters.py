@@ -2,7 +2,19 @@ from dataclasses import replace
 
 from modelserver_core.protocol.adapters import AdapterList, AdapterProgress, AdapterReport
 from modelserver_core.spec.status import Problem
-from tests.support.plans import READY, edited, kinds, live_template, plan_for, reconciled, running, status_of, template
+from tests.support.plans import (
+    READY,
+    claim,
+    edited,
+    kinds,
+    live_template,
+    plan_for,
+    reconciled,
+    rolling_out,
+    running,
+    status_of,
+    template,
+)
 
 SQL = {"name": "sql", "model": "org/sql"}
 CHAT = {"name": "chat", "model": "org/chat"}
@@ -73,3 +85,20 @@ def test_adapter_on_a_claim_that_does_not_exist_leaves_the_pods_alone():
 
 def test_pod_without_lora_has_only_the_server():
     assert [container["name"] for container in template(engine={"lora": False})["spec"]["containers"]] == ["server"]
+
+
+def test_claim_that_comes_late_is_the_users_change_and_is_not_held_like_an_upgrade():
+    observed = running(READY, rollout={"strategy": "Recreate"}, adapters=[{"name": "sql", "model": "pvc://late/sql"}])
+    observed = reconciled(replace(observed, claims={"late": claim("ReadWriteMany")}))
+    assert "late" in str(live_template(observed)["spec"]["volumes"])
+
+
+def test_old_pod_that_cannot_load_the_new_models_adapter_does_not_fail_it():
+    failed = {"state": "Failed", "problem": Problem.of("WrongBaseModel", "It does not fit.")}
+    observed = reporting(rolling_out({}, adapters=[SQL], contextLength=999), [failed])
+    assert states(observed) == ["Loading"]
+
+
+def test_adapter_with_one_of_the_models_names_fails():
+    status, _ = status_of(running(READY, servedName="other", aliases=["sql"], adapters=[SQL, CHAT | {"name": "test"}]))
+    assert [adapter.reason for adapter in status.adapters] == ["NameInUse"] * 2

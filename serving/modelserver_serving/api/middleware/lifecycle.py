@@ -5,6 +5,7 @@ import asyncio
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from modelserver_core.protocol import internal
 from modelserver_serving.api.access_log import record_request
 from modelserver_serving.api.errors import error_response
 from modelserver_serving.api.request_context import SCOPE_KEY, AppState, RequestContext
@@ -79,6 +80,8 @@ class _HttpRequest:
             request_id = self._context.id.encode()
             # OpenAI's SDK reads the first of these, and Anthropic's the second.
             message["headers"] = [*message["headers"], (b"x-request-id", request_id), (b"request-id", request_id)]
+            if adapter := self._context.named_adapter:  # The gateway must know that the name was not ignored.
+                message["headers"].append((internal.ADAPTER_HEADER.encode(), adapter.encode("latin-1")))
         else:
             self._is_response_complete = not message.get("more_body")
         await self._server_send(message)

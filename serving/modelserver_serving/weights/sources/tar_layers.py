@@ -28,6 +28,8 @@ _WHITEOUT_PREFIX = ".wh."
 _OPAQUE_WHITEOUT = ".wh..wh..opq"
 # A file that is larger than this share of its layer is taken for the layer's only content.
 _WHOLE_LAYER_SHARE = 0.95
+# Unless the rest has room for an image encoder.
+_SMALLEST_ENCODER_BYTES = 64 * 2**20
 
 
 def find_model_folder(names: Iterable[str]) -> str:
@@ -103,7 +105,10 @@ class TarLayers:
                 if name.lower().endswith((*WEIGHT_SUFFIXES, "config.json")):
                     with contextlib.suppress(ModelServerError):  # The file may not belong to the model.
                         self._headers[name] = read_header(name, content)
-                fills_layer = self._sizes[name] > _WHOLE_LAYER_SHARE * (layer.size or 0)
+                layer_size = layer.size or 0
+                fills_layer = self._sizes[name] > max(
+                    _WHOLE_LAYER_SHARE * layer_size, layer_size - _SMALLEST_ENCODER_BYTES
+                )
                 if fills_layer and self._completes_model(name):
                     return
 

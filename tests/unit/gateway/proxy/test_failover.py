@@ -12,7 +12,7 @@ from modelserver_core.protocol import internal
 from modelserver_gateway.proxy import attempt, failover, freeze_detector, replica_monitor
 from modelserver_gateway.proxy.suspicion import MAX_LOSSES
 from tests.support.fleet import answers, events_of, streams
-from tests.support.gateway import CHAT, chat_body, dies, gives_up, hangs, streams_one_frame, until
+from tests.support.gateway import CHAT, chat_body, dies, gives_up, hangs, model_facts, streams_one_frame, until
 
 RETRY = {internal.RETRY_HEADER: "1"}
 
@@ -302,3 +302,32 @@ async def test_upload_is_sent_again_whole(harness):
     reply = await http.post("/v1/audio/transcriptions", files={"file": audio}, data={"model": "open"})
     first, second = harness.received
     assert (reply.status_code, audio in second.body, first.body) == (200, True, second.body)
+
+
+async def test_replica_that_ignores_the_adapter_does_not_get_to_answer_as_the_base(harness):
+    async def confirms(request):
+        return web.json_response({}, headers={internal.ADAPTER_HEADER: request.headers[internal.ADAPTER_HEADER]})
+
+    harness.add_ready_model(model_facts("tuned", adapters=[{"name": "sql"}, {"name": "tuned"}]))
+    harness.script = [confirms]
+    http = await harness.start_gateway(hold_seconds=0.1)
+    confirmed, ignored, base = [await http.post(CHAT, json=chat_body(name)) for name in ("sql", "sql", "tuned")]
+    assert (confirmed.status_code, ignored.status_code, base.status_code) == (200, 502, 200)
+    assert "without adapters" in ignored.text
+
+
+@pytest.mark.parametrize("content_type", ["application/json", "text/event-stream"])
+async def test_audio_is_charged_by_the_pods_count_whatever_the_files_size(harness, content_type):
+    async def transcribes(_):
+        return web.Response(text="data: {}\n\n", content_type=content_type, headers={internal.USED_TOKENS_HEADER: "60"})
+
+    harness.script = [transcribes]
+    http = await harness.start_gateway()
+    await http.post("/v1/audio/transcriptions", files={"file": bytes(900_000)}, data={"model": "open"})
+    labels = {"key": "", "model": "default/open"}
+
+    def charged():
+        return harness.gateway.metrics.registry.get_sample_value("modelserver_gateway_usage_tokens_total", labels)
+
+    await until(charged)
+    assert charged() == 60

@@ -21,7 +21,7 @@ class Replica:
         self.loaded = set()
         self.files = AdapterList(), FetchedAdapters()
         self.reads = 0
-        self.served = adapters.ServedAdapters(self._read, "base")
+        self.served = adapters.ServedAdapters(self._read, {"base"})
 
     def next_id(self):
         return 1

@@ -77,7 +77,7 @@ def test_impossible_choice_lists_the_alternatives(fields, paths, message):
 @pytest.mark.parametrize(
     ("fields", "paths", "projector"),
     [
-        ({"quantization": "Q6_K"}, GGUFS, "mmproj-f16.gguf"),
+        ({"quantization": "Q6_K"}, [*GGUFS, "m-UD-TQ1_0.gguf"], "mmproj-f16.gguf"),
         ({"quantization": "Q4_K_M"}, [*GGUFS, "mmproj-Q8_0.gguf"], "mmproj-Q8_0.gguf"),
         ({"quantization": "F16"}, [*GGUFS, "mmproj-Q8_0.gguf"], "mmproj-f16.gguf"),
         ({"quantization": "Q4_K_M", "images": {"enabled": False}}, GGUFS, None),
