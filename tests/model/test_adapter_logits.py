@@ -162,3 +162,11 @@ def test_adapter_of_another_model_is_refused_and_the_base_goes_on(subject, sched
     job = subject.job(0, None)
     run_jobs(scheduler, [job])
     assert subject.error(job, None) < subject.tolerance
+
+
+@pytest.mark.slow
+def test_rounding_of_a_quantized_model_does_not_keep_weak_adapters_out_of_shared_batches():
+    spec = spec_of(quantization="q4_k_m", contextLength=256)
+    model = llama_backend.load(spec, weights(quantization="q4_k_m").path, None, measure(spec), open_kernels(spec))
+    adapters = [model.load_adapter(random_adapter(weights().path, seed, strength=0.01)) for seed in range(3)]
+    assert {adapter.is_batchable for adapter in adapters} == {best_kernels() != "llama.cpp"}

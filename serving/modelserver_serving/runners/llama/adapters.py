@@ -22,12 +22,15 @@ from modelserver_serving.runners.buffers import reclaimable_buffer
 from modelserver_serving.runners.interface import Adapter, Bytes, Floats
 from modelserver_serving.runners.llama import library, plugin
 from modelserver_serving.runners.llama.library import Context, Handle
+from modelserver_serving.runners.llama.tokenizer import LlamaTokenizer
 
 # How many adapters llama.cpp holds in its own memory. Any other is read from its file again when its turn comes.
 _MAX_OPEN = 4
-_TRIAL_TOKENS = [100, 101, 102, 103]
-# Rounding leaves a few percent between two right results, however little the adapter does.
-_TRIAL_NOISE = 0.05
+_TRIAL_TEXT = "The quick brown fox jumps"
+_TRIAL_LENGTH = 4
+# Rounding makes a quantized model's logits jump at any change. An adapter that is this much stronger shows how far.
+_NUDGED_SCALE = 1.02
+_TRIAL_NOISE_FACTOR = 4
 _TRIAL_SHARE_OF_EFFECT = 0.3
 
 
@@ -139,30 +142,35 @@ class Adapters:
         names = b" ".join(update.weight for update in adapter.updates)
         if self._trial_results.get(names):
             return True
+        tokens = LlamaTokenizer(self._model).encode(_TRIAL_TEXT, False)[:_TRIAL_LENGTH]
         with self._model_lock, plugin.plugged_in_again(self._kernels):
             context = Context(self._model, _trial_params())
-            _set_adapter(context, handle)
-            context.compute([(0, 0, _TRIAL_TOKENS[:1], 1)])  # Here, since the first step after a change reads the list.
         with contextlib.closing(context):
-            [expected] = self._trial_logits(context, sequences=1)
+            [expected] = self._trial_logits(context, tokens, handle)
+            [nudged] = self._trial_logits(context, tokens, handle, _NUDGED_SCALE)
+            [base] = self._trial_logits(context, tokens, None)
             try:
-                with self._model_lock:
-                    _set_adapter(context, None)
-                    context.compute([(1, 0, _TRIAL_TOKENS[:1], 1)])
-                chunks = [_adapted_chunk(owner, len(_TRIAL_TOKENS), 1) for owner in (None, adapter)]
-                with self._kernels.adapting(chunks):
-                    base, adapted = self._trial_logits(context, sequences=2)
+                with self._kernels.adapting([_adapted_chunk(owner, len(tokens), 1) for owner in (None, adapter)]):
+                    _, adapted = self._compute_logits(context, tokens, sequences=2)
             except AdapterMismatchError:
                 return False
-        effect, noise = np.linalg.norm(expected - base), _TRIAL_NOISE * np.linalg.norm(expected)
+        effect, noise = np.linalg.norm(expected - base), _TRIAL_NOISE_FACTOR * np.linalg.norm(nudged - expected)
         is_close = bool(np.linalg.norm(adapted - expected) <= max(noise, _TRIAL_SHARE_OF_EFFECT * effect))
         # An adapter that does next to nothing proves nothing about others.
         self._trial_results[names] = is_close and bool(effect > 2 * noise)
         return is_close
 
-    def _trial_logits(self, context: Context, sequences: int) -> Floats:
+    def _trial_logits(self, context: Context, tokens: list[int], handle: Handle | None, scale: float = 1) -> Floats:
+        """Return the logits with an adapter that llama.cpp applies, or with none."""
+        with self._model_lock:
+            _set_adapter(context, handle, scale)
+            llama_cpp.llama_memory_clear(context.memory, False)
+            context.compute([(0, 0, tokens[:1], 1)])  # Here, since the first step after a change reads the list.
+        return self._compute_logits(context, tokens, sequences=1)
+
+    def _compute_logits(self, context: Context, tokens: list[int], sequences: int) -> Floats:
         llama_cpp.llama_memory_clear(context.memory, False)
-        context.compute([(sequence, 0, _TRIAL_TOKENS, 1) for sequence in range(sequences)])
+        context.compute([(sequence, 0, tokens, 1) for sequence in range(sequences)])
         size = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(self._model))
         logits: Floats = np.ctypeslib.as_array(llama_cpp.llama_get_logits(context.handle), (sequences, size))
         return np.nan_to_num(logits, neginf=0)
@@ -179,10 +187,10 @@ def _trial_params() -> Handle:
     return params
 
 
-def _set_adapter(context: Context, handle: Handle | None) -> None:
+def _set_adapter(context: Context, handle: Handle | None, scale: float = 1) -> None:
     array_type: Handle = llama_cpp.llama_adapter_lora_p_ctypes * 1
     handles = array_type(handle)
-    scales: Handle = (ctypes.c_float * 1)(1)
+    scales: Handle = (ctypes.c_float * 1)(scale)
     llama_cpp.llama_set_adapters_lora(context.handle, handles, 1 if handle else 0, scales)
 
 
