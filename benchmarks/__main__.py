@@ -4,9 +4,11 @@ import argparse
 import os
 import random
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 from benchmarks import footprint, peers, report
+from benchmarks.adapters import adapters
 from benchmarks.contest import Results, contest
 from benchmarks.downloading import download
 from benchmarks.estimates import estimates
@@ -14,18 +16,20 @@ from benchmarks.fairness import fairness
 from benchmarks.faults.local import local_target
 from benchmarks.faults.options import add_fault_options
 from benchmarks.faults.run import run_faults
+from benchmarks.images import images
 from benchmarks.parking import parking
 from benchmarks.quality import quality
 from benchmarks.random_model import random_8b_llama
 from benchmarks.recovery import recovery
 from benchmarks.servers import DEV_CACHE, MODELS, OURS, ours, serving, weights_of
 from benchmarks.sharding import sharding
+from benchmarks.speech import speech
 from benchmarks.steps import steps
 from benchmarks.tool_calls import tool_calls
 from modelserver_kernels import INSTRUCTION_SET_VARIABLE
 
 PARTS = (
-    *("llama-cpp", "steps", "quality", "transformers", "speculation", "sharding"),
+    *("llama-cpp", "steps", "quality", "transformers", "speculation", "sharding", "adapters", "images", "speech"),
     *("start-up", "memory", "download", "estimates", "recovery", "fairness", "parking", "tool-calls", "faults"),
 )
 WORKLOADS = ("single", "3 clients", "batch", "shared", "turns", "long")
@@ -118,11 +122,14 @@ def main() -> None:
     def files() -> dict[str, Path]:
         return {model: weights_of(MODELS[model]) for model in options.models} | {"random 8B Q4_K_M": random_8b_llama()}
 
-    tables = {
+    tables: dict[str, Callable[[], str]] = {
         "steps": lambda: steps(files()),
         "quality": lambda: quality(options.models),
         "speculation": lambda: speculation(options),
         "sharding": lambda: sharding(options.rounds, options.seed, options.llama_server),
+        "adapters": lambda: adapters(options.models, options.rounds, options.seed, options.llama_server),
+        "images": lambda: images(options.rounds, options.seed, options.llama_server),
+        "speech": speech,
         "start-up": lambda: footprint.start_up(options.models, options.rounds, options.llama_server),
         "memory": lambda: footprint.memory(options.seed),
         "download": lambda: download(options.rounds),

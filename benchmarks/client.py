@@ -6,6 +6,7 @@ import json
 import math
 import statistics
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -31,18 +32,27 @@ class Stream:
     text: str = ""
 
 
-async def play(workload: Workload, url: str, extra: dict[str, Any], request_seconds: float = 900) -> Timing:
-    """`extra` holds what this server needs in order to write exactly the tokens asked for."""
+async def play(
+    workload: Workload,
+    url: str,
+    extra: dict[str, Any],
+    request_seconds: float = 900,
+    by_client: Sequence[dict[str, Any]] = ({},),
+) -> Timing:
+    """`extra` holds what this server needs in order to write exactly the tokens asked for.
+
+    The clients take turns at `by_client`, each for further fields of its own.
+    """
     settings = {"temperature": workload.temperature, **extra}
     pending, streams = iter(workload.turns()), []
 
-    async def converse(session: aiohttp.ClientSession) -> None:
+    async def converse(session: aiohttp.ClientSession, own_fields: dict[str, Any]) -> None:
         for turns in pending:
             messages = [{"role": "system", "content": workload.system}] if workload.system else []
             for turn in turns:
                 await asyncio.sleep(turn.delay)
                 messages.append({"role": "user", "content": turn.text})
-                body = {"messages": messages, "max_tokens": turn.output_tokens, **settings}
+                body = {"messages": messages, "max_tokens": turn.output_tokens, **settings, **own_fields}
                 streams.append(stream := await ask(session, body))
                 messages.append({"role": "assistant", "content": stream.text})
 
@@ -51,7 +61,8 @@ async def play(workload: Workload, url: str, extra: dict[str, Any], request_seco
     timeout = aiohttp.ClientTimeout(total=request_seconds)
     async with aiohttp.ClientSession(url, connector=connector, timeout=timeout) as session:
         began = time.perf_counter()
-        await asyncio.gather(*(converse(session) for _ in range(workload.clients)))
+        clients = itertools.islice(itertools.cycle(by_client), workload.clients)
+        await asyncio.gather(*(converse(session, own_fields) for own_fields in clients))
         ended = time.perf_counter()
     tokens = len(streams) * workload.output_tokens
     if not workload.counts_prompts:
