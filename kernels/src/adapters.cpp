@@ -23,7 +23,7 @@ bool fits(const LowRankUpdate& update, const ggml::Tensor& node) {
 // Columns of one adapter share a task, and so one reading of its weights, even if they are of different sequences.
 void add_column(std::vector<LowRankTask>& tasks, const LowRankUpdate& update, const ggml::Tensor& node, int column) {
     const auto has_update = [&](const LowRankTask& task) { return task.update == &update; };
-    const auto last = std::find_if(tasks.rbegin(), tasks.rend(), has_update);
+    const auto last = std::ranges::find_if(tasks.rbegin(), tasks.rend(), has_update);
     const bool has_room = last != tasks.rend() && last->columns < kLowRankColumns;
     LowRankTask& task = has_room ? *last : tasks.emplace_back(LowRankTask{&update, 0, {}, {}, nullptr});
     task.inputs[task.columns] = node.src[1]->at<float>(0, column);
