@@ -67,15 +67,13 @@ def child_name(name: str) -> str:
     stem = name.replace(".", "-")
     if not name[0].isalpha():
         stem = f"m-{stem}"
-    suffix = hashlib.sha256(name.encode()).hexdigest()[:8]
     # With the dash and the suffix, that makes the 63 characters that a Service's name may have.
-    return f"{stem[:54].rstrip('-')}-{suffix}"
+    return f"{stem[:54].rstrip('-')}-{_short_hash(name)}"
 
 
 def canary_name(name: str) -> str:
     """Return the name of the Deployment and the headless Service of a ModelServer's canary."""
-    suffix = hashlib.sha256(name.encode()).hexdigest()[:8]
-    return f"{child_name(name)[:45].rstrip('-')}-canary-{suffix}"
+    return f"{child_name(name)[:45].rstrip('-')}-canary-{_short_hash(name)}"
 
 
 def canary_label(name: str) -> str:
@@ -93,8 +91,7 @@ def canary_label(name: str) -> str:
 
 def adapter_list_name(name: str) -> str:
     """Return the name of the ConfigMap that lists a ModelServer's adapters."""
-    suffix = hashlib.sha256(name.encode()).hexdigest()[:8]
-    return f"{child_name(name)[:44].rstrip('-')}-adapters-{suffix}"
+    return f"{child_name(name)[:44].rstrip('-')}-adapters-{_short_hash(name)}"
 
 
 def group_name(name: str, head_uid: str) -> str:
@@ -113,3 +110,7 @@ def link_names(is_gguf: bool, parts: int) -> list[str]:
 def engine_variables(weights: str, port: int) -> dict[str, str]:
     """Return the environment variables that tell a sidecar's engine where the weights are and where to listen."""
     return {"MODEL_PATH": weights, "HOST": "127.0.0.1", "PORT": str(port)}
+
+
+def _short_hash(name: str) -> str:
+    return hashlib.sha256(name.encode()).hexdigest()[:8]

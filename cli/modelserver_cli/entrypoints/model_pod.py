@@ -114,7 +114,7 @@ def _read_resource() -> ModelServer:
         return resource
     if Resolved.model_validate(resource.status["resolved"]).reads_images:
         return resource
-    return resource.model_copy(update={"spec": spec.with_images(False)})
+    return resource.model_copy(update={"spec": spec.without_images()})
 
 
 def pinned_version(resource: ModelServer) -> str | None:

@@ -320,9 +320,9 @@ class Spec(Schema):
         has_own_engine = self.remote is None and self.sidecar is None
         return has_own_engine and self.task in ("auto", "generate") and self.engine.lora
 
-    def with_images(self, enabled: bool) -> Self:
-        """Return this spec, with `images.enabled` set."""
-        return self.model_copy(update={"images": self.images.model_copy(update={"enabled": enabled})})
+    def without_images(self) -> Self:
+        """Return this spec, with `images.enabled` false."""
+        return self.model_copy(update={"images": self.images.model_copy(update={"enabled": False})})
 
     @property
     def for_weights(self) -> "Spec":
@@ -330,7 +330,7 @@ class Spec(Schema):
         if self.sharding:
             return self.model_copy(update={"backend": "llama-cpp"})
         if self.sidecar:
-            return self.model_copy(update={"backend": "auto"}).with_images(False)
+            return self.model_copy(update={"backend": "auto"}).without_images()
         return self
 
     @property

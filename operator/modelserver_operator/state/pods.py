@@ -4,12 +4,13 @@ import contextlib
 import json
 from typing import Literal
 
+from modelserver_core import names
 from modelserver_core.spec.status import FetchProgress
 from modelserver_operator.state.objects import Object, condition, parse_time, phase_of
 
 Stage = Literal["Pending", "Downloading", "Loading", "Ready"]
 
-_OUR_CONTAINERS = ("resolve", "open-cache", "fetch", "engine", "server", "sync-adapters", "worker")
+_OUR_CONTAINERS = ("resolve", "open-cache", "fetch", "engine", "server", names.ADAPTER_SYNC_CONTAINER, "worker")
 _LONG_RUNNING_CONTAINERS = ("engine", "server", "worker")
 # A container that ran for this long before it failed is not in a crash loop.
 _STABLE_RUN_SECONDS = 600

@@ -65,6 +65,10 @@ class Chunk(NamedTuple):
     positions: Positions | None = None
     """None if the positions count up from `start`."""
 
+    def embeddings_by_offset(self) -> dict[int, Floats]:
+        """Return the embedding of each token that stands for a part of an image."""
+        return {rows.offset + number: row for rows in self.images for number, row in enumerate(rows.embeddings)}
+
 
 class Runner(Protocol):
     """A generative model with its KV cache. The scheduler decides what goes into the cache, and where.

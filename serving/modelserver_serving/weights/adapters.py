@@ -61,7 +61,7 @@ def obtain_adapter(adapter: WantedAdapter, cache_folder: Path, in_pod: bool) -> 
 
     A pod trusts the cache only for a pinned version, since its pin becomes that of all replicas.
     """
-    spec = AdapterSpec(model=adapter.model).with_images(False)
+    spec = AdapterSpec(model=adapter.model).without_images()
     cache = Cache(cache_folder)
     is_local = adapter.model.startswith(("/", ".", "~"))
     with explaining_storage(cache_folder):

@@ -29,7 +29,7 @@ def obtain(
     `preflight`, a model that cannot be loaded is refused before its download, as `resolve` does for a pod.
     """
     cache = Cache(folder)
-    key = cache_key(spec, pin)
+    key = _cache_key(spec, pin)
     # The user may change local files at any time, so they are examined on every start.
     is_local = isinstance(spec.reference, PathReference | ClaimReference)
     with explaining_storage(folder):
@@ -52,7 +52,7 @@ def reopen(spec: Spec, folder: Path, pin: str | None, verify: bool) -> Weights:
     This is for a pod's server, which has no credentials and may not write. With `verify`, the files are hashed again.
     """
     cache = Cache(folder)
-    key = cache_key(spec, pin)
+    key = _cache_key(spec, pin)
     with explaining_storage(folder):
         cache.hold(key)
         weights = cache.lookup(key, verify)
@@ -61,5 +61,5 @@ def reopen(spec: Spec, folder: Path, pin: str | None, verify: bool) -> Weights:
     return weights
 
 
-def cache_key(spec: Spec, pin: str | None) -> str:
+def _cache_key(spec: Spec, pin: str | None) -> str:
     return key_of(spec.model.strip(), spec.backend, spec.wanted_quantization, spec.download.sha256, pin)

@@ -186,7 +186,7 @@ class Context:
         batch = self._batch
         llama_cpp.llama_batch_ext_clear(batch)
         for chunk in chunks:
-            embeddings = {rows.offset + n: row for rows in chunk.images for n, row in enumerate(rows.embeddings)}
+            embeddings = chunk.embeddings_by_offset()
             for offset, token in enumerate(chunk.tokens):
                 if offset in embeddings:
                     row = embeddings[offset]

@@ -96,7 +96,7 @@ class SequentialRunner:
 
 
 def _single_tokens(chunk: Chunk) -> list[Chunk]:
-    embeddings = {rows.offset + n: row for rows in chunk.images for n, row in enumerate(rows.embeddings)}
+    embeddings = chunk.embeddings_by_offset()
     return [
         chunk._replace(
             start=chunk.start + offset,
