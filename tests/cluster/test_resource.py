@@ -8,7 +8,9 @@ from tests.support.models import weights
 
 
 def dry_run(cluster, document):
-    return cluster.run("kubectl", "apply", "--dry-run=server", "-f", "-", document=document, check=False)
+    """Validates in a namespace that no test writes to, since a dry run also fails if the name is taken."""
+    command = ["kubectl", "create", "--dry-run=server", "-n", "kube-public", "-f", "-"]
+    return cluster.run(*command, document=document, check=False)
 
 
 @pytest.mark.parametrize("document", ACCEPTED)
@@ -25,7 +27,7 @@ def test_api_server_refuses_what_run_refuses(cluster, document, word):
 
 
 def test_every_example_passes_validation(cluster):
-    output = cluster.kubectl("apply", "--dry-run=server", "-f", "examples")
+    output = cluster.kubectl("apply", "--dry-run=server", "-n", "kube-public", "-f", "examples")
     assert output.count("modelserver.modelserver.dev/") == len(list((ROOT / "examples").glob("*.yaml")))
 
 
