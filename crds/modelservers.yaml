@@ -21,8 +21,11 @@ spec:
       type: string
       jsonPath: .status.phase
     - name: Ready
-      type: integer
-      jsonPath: .status.readyReplicas
+      type: string
+      jsonPath: .status.readiness
+    - name: Reason
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Reconciled")].reason
     - name: Backend
       type: string
       jsonPath: .status.resolved.backend
@@ -35,6 +38,10 @@ spec:
     - name: Age
       type: date
       jsonPath: .metadata.creationTimestamp
+    - name: Message
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Reconciled")].message
+      priority: 1
     subresources:
       status: {}
       scale:
@@ -53,8 +60,9 @@ spec:
             properties:
               model:
                 description: 'Where the weights are. One of: `hf://org/repo[@revision][/file.gguf]`, `[hf.co/]org/repo[:Q4_K_M]`,
-                  a huggingface.co URL, the http(s) URL of a GGUF file, `s3://bucket/path`, `pvc://claim/path`,
-                  `oci://image`, or a local path. For the remote backend, this is the provider''s name for the model.'
+                  a huggingface.co URL, the http(s) URL of a GGUF file, `s3://bucket/path`, `gs://bucket/path`,
+                  `az://container/path`, `pvc://claim/path`, `oci://image`, or a local path. For the remote backend,
+                  this is the provider''s name for the model.'
                 maxLength: 4096
                 minLength: 1
                 type: string
@@ -121,7 +129,7 @@ spec:
                         `adapter_config.json` and `adapter_model.safetensors`, or a GGUF file. It is downloaded
                         with the credentials in `download.secretRef`.'
                       maxLength: 4096
-                      pattern: ^[ \t\r\n]*(?:hf://([A-Za-z0-9][A-Za-z0-9_.-]*/[A-Za-z0-9_][A-Za-z0-9_.-]*)(?:@([^/:\s]+))?(?::([A-Za-z0-9_][A-Za-z0-9_.-]*)|/([^\r\n]*))?|([A-Za-z0-9][A-Za-z0-9_.-]*/[A-Za-z0-9_][A-Za-z0-9_.-]*)(?::([A-Za-z0-9_][A-Za-z0-9_.-]*))?/?|(?:hf|huggingface)[.]co/[^/\s]+/[^\r\n]+|https?://(?:[^/@?#\s\[\]]+@)?(?:[A-Za-z0-9_.-]+|\[[0-9A-Fa-f:]+\])(?::[0-9]{1,5})?/[^\r\n]+|s3://([A-Za-z0-9][A-Za-z0-9_.-]*)(?:/([^\r\n]*))?|pvc://([a-z0-9](?:[a-z0-9.-]*[a-z0-9])?)(?:/([^\r\n]*))?|oci://(?:((?:[A-Za-z0-9_.-]+|\[[0-9A-Fa-f:]+\])(?::[0-9]{1,5})?)/)?([a-z0-9][a-z0-9_./-]*)(?::([A-Za-z0-9_][A-Za-z0-9_.-]*))?(?:@(sha256:[0-9a-f]{64}))?/?|(?:/|\./|\.\./|~/)[^\r\n]*)[
+                      pattern: ^[ \t\r\n]*(?:hf://([A-Za-z0-9][A-Za-z0-9_.-]*/[A-Za-z0-9_][A-Za-z0-9_.-]*)(?:@([^/:\s]+))?(?::([A-Za-z0-9_][A-Za-z0-9_.-]*)|/([^\r\n]*))?|([A-Za-z0-9][A-Za-z0-9_.-]*/[A-Za-z0-9_][A-Za-z0-9_.-]*)(?::([A-Za-z0-9_][A-Za-z0-9_.-]*))?/?|(?:hf|huggingface)[.]co/[^/\s]+/[^\r\n]+|https?://(?:[^/@?#\s\[\]]+@)?(?:[A-Za-z0-9_.-]+|\[[0-9A-Fa-f:]+\])(?::[0-9]{1,5})?/[^\r\n]+|(s3|gs|az)://([A-Za-z0-9][A-Za-z0-9_.-]*)(?:/([^\r\n]*))?|pvc://([a-z0-9](?:[a-z0-9.-]*[a-z0-9])?)(?:/([^\r\n]*))?|oci://(?:((?:[A-Za-z0-9_.-]+|\[[0-9A-Fa-f:]+\])(?::[0-9]{1,5})?)/)?([a-z0-9][a-z0-9_./-]*)(?::([A-Za-z0-9_][A-Za-z0-9_.-]*))?(?:@(sha256:[0-9a-f]{64}))?/?|(?:/|\./|\.\./|~/)[^\r\n]*)[
                         \t\r\n]*$
                       type: string
                   required:
@@ -926,6 +934,57 @@ spec:
                     additionalProperties:
                       type: string
                 type: object
+              inferencePool:
+                description: Also publishes the model's pods as an InferencePool of the Gateway API Inference Extension.
+                  `{}` is enough.
+                properties:
+                  endpointPicker:
+                    description: 'The endpoint picker. Default: none, which only newer versions of the InferencePool
+                      CRD accept.'
+                    properties:
+                      name:
+                        description: The name of the picker's Service, in the same namespace.
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                        type: string
+                      port:
+                        description: 'The port of that Service. Default: 9002.'
+                        maximum: 65535
+                        minimum: 1
+                        type: integer
+                      failureMode:
+                        description: 'Whether requests fail, or go to any pod, while the picker does not answer.
+                          Default: FailClose.'
+                        enum:
+                        - FailClose
+                        - FailOpen
+                        type: string
+                    required:
+                    - name
+                    type: object
+                type: object
+              commonMetadata:
+                description: Labels and annotations for every object that the operator creates. Pods take theirs
+                  from `pod`, so a change here replaces none.
+                properties:
+                  labels:
+                    description: Labels to add. The prefix `modelserver.dev/` is reserved for the operator.
+                    maxProperties: 64
+                    type: object
+                    additionalProperties:
+                      type: string
+                  annotations:
+                    description: Annotations to add. The prefix `modelserver.dev/` is reserved for the operator.
+                    maxProperties: 64
+                    type: object
+                    additionalProperties:
+                      type: string
+                type: object
+                x-kubernetes-validations:
+                - message: labels under modelserver.dev/ belong to the operator
+                  rule: '!has(self.labels) || self.labels.all(key, !key.startsWith(''modelserver.dev/''))'
+                - message: annotations under modelserver.dev/ belong to the operator
+                  rule: '!has(self.annotations) || self.annotations.all(key, !key.startsWith(''modelserver.dev/''))'
               pod:
                 description: Settings for the model's pods.
                 properties:
@@ -1039,9 +1098,9 @@ spec:
             type: object
             x-kubernetes-validations:
             - message: model must be hf://org/repo[@revision][/file.gguf], [hf.co/]org/repo[:quantization], the
-                http(s) address of a GGUF file, s3://bucket/path, pvc://claim/path, oci://image, or a path that
-                starts with /, ./, ../ or ~/
-              rule: has(self.remote) || self.model.matches(r'^[ \t\r\n]*(?:hf://([A-Za-z0-9][A-Za-z0-9_.-]*/[A-Za-z0-9_][A-Za-z0-9_.-]*)(?:@([^/:\s]+))?(?::([A-Za-z0-9_][A-Za-z0-9_.-]*)|/([^\r\n]*))?|([A-Za-z0-9][A-Za-z0-9_.-]*/[A-Za-z0-9_][A-Za-z0-9_.-]*)(?::([A-Za-z0-9_][A-Za-z0-9_.-]*))?/?|(?:hf|huggingface)[.]co/[^/\s]+/[^\r\n]+|https?://(?:[^/@?#\s\[\]]+@)?(?:[A-Za-z0-9_.-]+|\[[0-9A-Fa-f:]+\])(?::[0-9]{1,5})?/[^\r\n]+|s3://([A-Za-z0-9][A-Za-z0-9_.-]*)(?:/([^\r\n]*))?|pvc://([a-z0-9](?:[a-z0-9.-]*[a-z0-9])?)(?:/([^\r\n]*))?|oci://(?:((?:[A-Za-z0-9_.-]+|\[[0-9A-Fa-f:]+\])(?::[0-9]{1,5})?)/)?([a-z0-9][a-z0-9_./-]*)(?::([A-Za-z0-9_][A-Za-z0-9_.-]*))?(?:@(sha256:[0-9a-f]{64}))?/?|(?:/|\./|\.\./|~/)[^\r\n]*)[
+                http(s) address of a GGUF file, s3://bucket/path, gs://bucket/path, az://container/path, pvc://claim/path,
+                oci://image, or a path that starts with /, ./, ../ or ~/
+              rule: has(self.remote) || self.model.matches(r'^[ \t\r\n]*(?:hf://([A-Za-z0-9][A-Za-z0-9_.-]*/[A-Za-z0-9_][A-Za-z0-9_.-]*)(?:@([^/:\s]+))?(?::([A-Za-z0-9_][A-Za-z0-9_.-]*)|/([^\r\n]*))?|([A-Za-z0-9][A-Za-z0-9_.-]*/[A-Za-z0-9_][A-Za-z0-9_.-]*)(?::([A-Za-z0-9_][A-Za-z0-9_.-]*))?/?|(?:hf|huggingface)[.]co/[^/\s]+/[^\r\n]+|https?://(?:[^/@?#\s\[\]]+@)?(?:[A-Za-z0-9_.-]+|\[[0-9A-Fa-f:]+\])(?::[0-9]{1,5})?/[^\r\n]+|(s3|gs|az)://([A-Za-z0-9][A-Za-z0-9_.-]*)(?:/([^\r\n]*))?|pvc://([a-z0-9](?:[a-z0-9.-]*[a-z0-9])?)(?:/([^\r\n]*))?|oci://(?:((?:[A-Za-z0-9_.-]+|\[[0-9A-Fa-f:]+\])(?::[0-9]{1,5})?)/)?([a-z0-9][a-z0-9_./-]*)(?::([A-Za-z0-9_][A-Za-z0-9_.-]*))?(?:@(sha256:[0-9a-f]{64}))?/?|(?:/|\./|\.\./|~/)[^\r\n]*)[
                 \t\r\n]*$')
             - message: 'backend: remote and spec.remote go together'
               rule: has(self.remote) == (has(self.backend) && self.backend == 'remote')
@@ -1071,9 +1130,11 @@ spec:
             properties:
               observedGeneration:
                 type: integer
-                description: The `metadata.generation` that this status describes.
+                description: The `metadata.generation` that this status describes. It is -1 until an operator has
+                  seen the resource.
               phase:
                 enum:
+                - Unseen
                 - Pending
                 - Downloading
                 - Loading
@@ -1081,24 +1142,30 @@ spec:
                 - Sleeping
                 - Degraded
                 - Failed
+                - Terminating
                 type: string
-                description: A one-word summary of the state. Sleeping means that the model is scaled to zero. Degraded
-                  means that it serves requests, but something needs attention.
+                description: A one-word summary of the state. Unseen means that no operator has looked at it. Sleeping
+                  means that the model is scaled to zero. Degraded means that it serves requests, but something
+                  needs attention.
               conditions:
                 description: Ready is true if at least one replica serves requests. Progressing is true while a
-                  change is under way. Degraded is true if something needs attention. AuthNotEnforced is present,
-                  and first, only while pods that do not enforce `spec.auth` may serve.
+                  change is under way. Degraded is true if something needs attention. Reconciled is true once the
+                  spec has been carried out. Until then, either Reconciling or Stalled is present, as kstatus expects.
+                  AuthNotEnforced is present, and first, only while pods that do not enforce `spec.auth` may serve.
                 items:
                   description: A standard Kubernetes status condition.
                   properties:
                     type:
-                      description: 'The type of the condition: Ready, Progressing, Degraded or AuthNotEnforced.'
+                      description: 'The type of the condition: Ready, Progressing, Degraded, Reconciled, Reconciling,
+                        Stalled or AuthNotEnforced.'
                       type: string
                     status:
-                      description: Whether the condition holds.
+                      description: 'Whether the condition holds. Only the Ready condition of a model that is scaled
+                        to zero has `false` in lower case: kstatus would take `False` for a rollout that never ends.'
                       enum:
                       - 'True'
                       - 'False'
+                      - 'false'
                       type: string
                     reason:
                       description: The cause, as one CamelCase word.
@@ -1226,6 +1293,9 @@ spec:
               readyReplicas:
                 description: The number of replicas that are ready to serve requests.
                 type: integer
+              readiness:
+                type: string
+                description: The ready replicas and the wanted ones, such as `1/2`.
               selector:
                 type: string
                 description: The label selector of the model's pods, for the scale subresource.
@@ -1368,4 +1438,13 @@ spec:
                   type: object
                 type: array
                 description: For a sharded model, which worker holds which layers.
+              inferencePool:
+                type: string
+                description: The name of the model's InferencePool, if it has one.
+              adoptedFrom:
+                type: string
+                description: The uid of the deleted ModelServer whose pods and revisions this one has adopted.
             type: object
+            default:
+              observedGeneration: -1
+              phase: Unseen

@@ -37,6 +37,8 @@ ADAPTER_SYNC_FOLDER: Final = "/run/modelserver"
 """Where the server sees the `sync-adapters` container's /tmp."""
 ADAPTER_SYNC_CONTAINER: Final = "sync-adapters"
 FETCHED_ADAPTERS_NAME: Final = "fetched-adapters.json"
+TEMPLATE_SUFFIX: Final = ".jinja"
+"""Added to a GGUF file's name, it names a chat template that takes the place of the file's own."""
 LINKS_FOLDER: Final = "/model"
 WORKER_PORT: Final = 50052
 HEAD_VARIABLE: Final = "MODELSERVER_HEAD"
@@ -46,6 +48,8 @@ FOR_SIDECAR_VARIABLE: Final = "MODELSERVER_FOR_SIDECAR"
 WANTED_CORES_VARIABLE: Final = "MODELSERVER_WANTED_CORES"
 """Set where the CPU request was cut to fit the resolve Job's node, which may be smaller than the pod's own."""
 CA_VARIABLE: Final = "MODELSERVER_CA_BUNDLE"
+SIBLING_TOKEN_VARIABLE: Final = "MODELSERVER_SIBLING_TOKEN"
+"""What a model's pods show each other to get the weights."""
 
 # Shared by the operator, the gateway and the chart.
 GATEWAY: Final = "modelserver-gateway"

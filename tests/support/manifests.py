@@ -26,6 +26,8 @@ ACCEPTED = [
     manifest(model="org/repo", quantization="UD-Q4_K_XL"),
     manifest(model="/models/a.gguf"),
     manifest(model="s3://bucket/my folder/", storage={"claimName": "mine"}),
+    manifest(model="gs://bucket/a.gguf", inferencePool={}, commonMetadata={"labels": {"cost-center": "7"}}),
+    manifest(model="az://container/folder", inferencePool={"endpointPicker": {"name": "picker", "port": 9002}}),
     manifest(model="pvc://claim", storage={"size": "5Gi", "storageClassName": "", "accessMode": "ReadWriteMany"}),
     manifest(model="oci://registry.example.com:5000/team/model:v1@sha256:" + "0" * 64),
     manifest(quantization=None, defaults={"system": None}, replicas=2.0),
@@ -108,5 +110,7 @@ REFUSED = [
     (manifest(resources={"limits": {"cpu": 0.5}}), "cpu"),
     (manifest(resources={"limits": {"cpu": -1}}), "cpu"),
     (manifest(pod={"labels": {"modelserver.dev/name": "other"}}), "modelserver.dev/"),
+    (manifest(commonMetadata={"annotations": {"modelserver.dev/owner": "other"}}), "modelserver.dev/"),
+    (manifest(inferencePool={"endpointPicker": {}}), "name"),
     (manifest(pod={"nodeSelector": {"gpu": True}}), "gpu"),
 ]

@@ -11,14 +11,17 @@ from modelserver_core.spec.resource import Spec
 from modelserver_core.spec.schema import Schema
 from modelserver_core.spec.status import Status
 
-# The columns of `kubectl get`: name, type and JSON path.
+_RECONCILED = '.status.conditions[?(@.type=="Reconciled")]'
+# The columns of `kubectl get`. One with a priority shows only with `-o wide`.
 _PRINTER_COLUMNS = (
-    ("Phase", "string", ".status.phase"),
-    ("Ready", "integer", ".status.readyReplicas"),
-    ("Backend", "string", ".status.resolved.backend"),
-    ("Download", "string", ".status.download.summary"),
-    ("URL", "string", ".status.url"),
-    ("Age", "date", ".metadata.creationTimestamp"),
+    {"name": "Phase", "type": "string", "jsonPath": ".status.phase"},
+    {"name": "Ready", "type": "string", "jsonPath": ".status.readiness"},
+    {"name": "Reason", "type": "string", "jsonPath": f"{_RECONCILED}.reason"},
+    {"name": "Backend", "type": "string", "jsonPath": ".status.resolved.backend"},
+    {"name": "Download", "type": "string", "jsonPath": ".status.download.summary"},
+    {"name": "URL", "type": "string", "jsonPath": ".status.url"},
+    {"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"},
+    {"name": "Message", "type": "string", "jsonPath": f"{_RECONCILED}.message", "priority": 1},
 )
 
 
@@ -70,14 +73,15 @@ def build_crd() -> dict[str, Any]:
     """Return the CustomResourceDefinition as a Kubernetes object."""
     spec = _openapi_schema(Spec, "The model to serve, and how to serve it.")
     status = _openapi_schema(Status, "The state of the model, as the operator last observed it.")
-    columns = [{"name": name, "type": kind, "jsonPath": path} for name, kind, path in _PRINTER_COLUMNS]
-    # The only default in the CRD: the scale subresource reads this field from the stored object.
+    # The scale subresource reads this field from the stored object.
     spec["properties"]["replicas"]["default"] = 1
+    # kstatus takes a resource with no status for one that is done.
+    status["default"] = {"observedGeneration": -1, "phase": "Unseen"}
     version = {
         "name": VERSION,
         "served": True,
         "storage": True,
-        "additionalPrinterColumns": columns,
+        "additionalPrinterColumns": list(_PRINTER_COLUMNS),
         "subresources": {
             "status": {},
             "scale": {

@@ -14,7 +14,6 @@ from modelserver_core.kube.objects import Object, api_path
 FIELD_MANAGER = "modelserver"
 REQUEST_TIMEOUT_SECONDS = 30
 _PAGE_SIZE = 250
-_METADATA_ONLY = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
 
 
 class ApiError(Exception):
@@ -56,19 +55,25 @@ class KubeClient:
 
     async def get(self, kind: str, namespace: str, name: str) -> Object | None:
         """Return an object, or None if it does not exist."""
+        return await self._get(api_path(kind, namespace, name))
+
+    async def serves(self, group_version: str) -> bool:
+        """Return whether the cluster has an API, such as `apps/v1`."""
+        return await self._get(f"/apis/{group_version}") is not None
+
+    async def _get(self, path: str) -> Object | None:
         try:
-            return await self.request("GET", api_path(kind, namespace, name))
+            return await self.request("GET", path)
         except ApiError as error:
             if error.status != 404:
                 raise
             return None
 
-    async def list(self, kind: str, namespace: str, metadata_only: bool = False, **query: str) -> AsyncIterator[Object]:
+    async def list(self, kind: str, namespace: str, **query: str) -> AsyncIterator[Object]:
         """Yield every matching object, a page at a time. No namespace means the whole cluster."""
-        headers = {"Accept": _METADATA_ONLY} if metadata_only else {}
         query["limit"] = str(_PAGE_SIZE)
         while True:
-            page = json.loads(await self.request_bytes("GET", api_path(kind, namespace), headers=headers, query=query))
+            page = json.loads(await self.request_bytes("GET", api_path(kind, namespace), query=query))
             for item in page["items"] or ():
                 yield item | {"kind": kind}
             continue_token = page["metadata"].get("continue")

@@ -1,20 +1,21 @@
 """The aiohttp middleware on kopf's HTTP session, which supplies what an informer needs and kopf lacks.
 
 - kopf does not say when a list starts or ends, so it never reports a deletion that happened while a watch was down.
-  The middleware reports each list.
+  The middleware reports each list, and keeps its items from kopf, which would start a task for each.
 - kopf reads its token once. The middleware adds the current token to each request.
 - kopf exits on a 401 or a 404, and idles forever if a CRD is missing when it starts. All three can be temporary,
   so the middleware turns them into an error that kopf retries.
 """
 
 from collections.abc import Callable, Collection
+from typing import Any, cast
 
 import aiohttp
 from aiohttp import ClientHandlerType, ClientRequest, ClientResponse
 
 from modelserver_core.kube.client import KubeClient
-from modelserver_core.kube.objects import API_RESOURCES, api_path
-from modelserver_core.kube.watch_events import ListPage, ListStarted, Watch, WatchEvent
+from modelserver_core.kube.objects import API_RESOURCES, Object, api_path
+from modelserver_core.kube.watch_events import ListPage, ListStarted, Watch, WatchEvent, WatchRequested
 
 # The API server answers a watch from this version with "410 Gone", and kopf then lists again.
 _EXPIRED_VERSION = "1"
@@ -22,6 +23,15 @@ _EXPIRED_VERSION = "1"
 
 class TemporaryApiError(aiohttp.ClientConnectionError):
     """An answer that may be different later. It is a connection error because kopf retries those."""
+
+
+class ReplaceableResponse(ClientResponse):
+    """The session's class of responses, through which the middleware can show kopf another body."""
+
+    replacement: Object | None = None
+
+    async def json(self, **options: Any) -> Any:
+        return self.replacement or await super().json(**options)
 
 
 class KopfMiddleware:
@@ -66,6 +76,7 @@ class KopfMiddleware:
             page = await response.json()
             items = [item | {"kind": watch.kind} for item in page["items"] or ()]
             self._report(ListPage(watch, items, is_last=not page["metadata"].get("continue")))
+            cast(ReplaceableResponse, response).replacement = page | {"items": []}
         return response
 
     async def _watch(self, watch: Watch, request: ClientRequest, send: ClientHandlerType) -> ClientResponse:
@@ -73,6 +84,7 @@ class KopfMiddleware:
 
         If etcd was restored from a backup meanwhile, versions have gone backwards and a resumed watch stays silent.
         """
+        self._report(WatchRequested(watch))
         if watch in self._interrupted:
             request.url = request.url.update_query(resourceVersion=_EXPIRED_VERSION)
         try:

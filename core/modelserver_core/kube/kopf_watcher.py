@@ -20,7 +20,7 @@ import kopf
 
 from modelserver_core import names
 from modelserver_core.kube.client import REQUEST_TIMEOUT_SECONDS, KubeClient
-from modelserver_core.kube.kopf_middleware import KopfMiddleware
+from modelserver_core.kube.kopf_middleware import KopfMiddleware, ReplaceableResponse
 from modelserver_core.kube.objects import API_RESOURCES
 from modelserver_core.kube.watch_events import ObjectChanged, Watch, WatchEvent
 
@@ -86,7 +86,9 @@ class KopfWatcher:
             async def login(**_: Any) -> kopf.AiohttpSession:
                 # A new session each time: kopf closes the old one before it logs in again.
                 connector = aiohttp.TCPConnector(limit=0, ssl=self._client.ssl_context)
-                session = aiohttp.ClientSession(connector=connector, middlewares=[middleware], trust_env=True)
+                session = aiohttp.ClientSession(
+                    connector=connector, middlewares=[middleware], response_class=ReplaceableResponse, trust_env=True
+                )
                 await sessions.enter_async_context(session)
                 return kopf.AiohttpSession(server=self._client.server, aiohttp_session=session)
 
@@ -108,8 +110,6 @@ class KopfWatcher:
 
     def _event_handler(self, kind: str, report: _Report) -> Callable[..., Awaitable[None]]:
         async def handle(event: kopf.RawEvent, **_: Any) -> None:
-            if event["type"] is None:  # An item of a list, which the middleware has already reported.
-                return
             metadata = event["object"]["metadata"]
             # A copy, since kopf goes on using its own.
             item = {**event["object"], "kind": kind, "metadata": dict(metadata)}

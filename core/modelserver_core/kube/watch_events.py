@@ -38,4 +38,11 @@ class ObjectChanged:
     is_deleted: bool
 
 
-WatchEvent = ListStarted | ListPage | ObjectChanged
+@dataclass(frozen=True)
+class WatchRequested:
+    """The watch is about to be opened, or opened again. This shows that the loop of a quiet kind still runs."""
+
+    watch: Watch
+
+
+WatchEvent = ListStarted | ListPage | ObjectChanged | WatchRequested

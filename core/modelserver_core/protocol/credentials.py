@@ -18,9 +18,17 @@ def new_peer_secret() -> bytes:
     return secrets.token_bytes(32)
 
 
-def credential_for(peer_secret: bytes, uid: str) -> str:
-    """Derive the credential for the ModelServer with this uid."""
-    return hmac.new(peer_secret, f"credential {uid}".encode(), "sha256").hexdigest()
+def credential_for(peer_secret: bytes, model_id: str, identity: str) -> str:
+    """Derive the credential for the model `namespace/name`, given its `internal.identity_of`.
+
+    A tenant can choose an identity by making up orphans. With `model_id`, that gains no other model's credential.
+    """
+    return hmac.new(peer_secret, f"credential {model_id} {identity}".encode(), "sha256").hexdigest()
+
+
+def sibling_token_for(peer_secret: bytes, model_id: str, identity: str) -> str:
+    """Derive the token with which a model's pods ask each other for the weights."""
+    return hmac.new(peer_secret, f"siblings {model_id} {identity}".encode(), "sha256").hexdigest()
 
 
 def digest_of(credential: str) -> str:

@@ -5,7 +5,8 @@ Programs of different releases meet during an upgrade, so every header, path and
 
 import hashlib
 import re
-from typing import Annotated, Final, Literal, NamedTuple, cast
+from collections.abc import Mapping
+from typing import Annotated, Any, Final, Literal, NamedTuple, cast
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -28,6 +29,8 @@ RESUME_HEADER: Final = f"{HEADER_PREFIX}resume"
 """On a request: the length of the resume envelope that comes before its JSON body."""
 PREFIX_HEADER: Final = f"{HEADER_PREFIX}prefix"
 """On a request: its prompt's block hashes, which the pod repeats to every gateway."""
+REQUEST_ID_HEADER: Final = f"{HEADER_PREFIX}request-id"
+"""On a request with a credential: the id that the gateway has given it."""
 USED_TOKENS_HEADER: Final = f"{HEADER_PREFIX}tokens"
 """On an unstreamed response: the number of prompt and completion tokens."""
 RESUMABLE_HEADER: Final = f"{HEADER_PREFIX}trail"
@@ -60,8 +63,14 @@ CheckpointKind = Literal["open", "frame", "ping", "end"]
 Count = Annotated[int, Field(ge=0, le=2**53)]
 
 
+def identity_of(resource: Mapping[str, Any]) -> str:
+    """Return the uid by which a ModelServer's pods know it: its own, or that of the one whose pods it has adopted."""
+    uid: str = (resource.get("status") or {}).get("adoptedFrom") or resource["metadata"]["uid"]
+    return uid
+
+
 def peer_token(uid: str) -> str:
-    """Derive a model's peer token from the uid of its ModelServer.
+    """Derive a model's peer token from its identity.
 
     Whoever may read the ModelServer can derive it, so it grants little. The rest takes a credential.
     """

@@ -6,6 +6,7 @@ public POST route with no further change.
 
 from enum import Enum, auto, unique
 
+from modelserver_core.protocol import siblings
 from modelserver_core.protocol.adapters import ADAPTERS_PATH
 from modelserver_core.protocol.checks import CHECK_PATH
 from modelserver_core.protocol.internal import ENGINE_PATH, GENERATE_PATH, LOAD_PATH
@@ -22,7 +23,7 @@ class Exposure(Enum):
     POD_ONLY = auto()
     """Clients, through the model's own Service only. The gateway never proxies these, such as a pod's log."""
     INTERNAL = auto()
-    """The gateway, the operator, the kubelet or Prometheus. These are left out of the OpenAPI document."""
+    """The gateway, the operator, the kubelet, Prometheus or a new pod. These are left out of the OpenAPI document."""
 
 
 @unique
@@ -54,6 +55,8 @@ class Route(Enum):
     METRICS = "GET", "/metrics", Exposure.INTERNAL
     LOAD = "GET", LOAD_PATH, Exposure.INTERNAL
     ADAPTERS = "GET", ADAPTERS_PATH, Exposure.INTERNAL
+    WEIGHTS = "GET", siblings.LISTING_PATH, Exposure.INTERNAL
+    WEIGHTS_FILE = "GET", siblings.FILE_PATH, Exposure.INTERNAL
     ENGINE = "GET", ENGINE_PATH, Exposure.INTERNAL
     GENERATE_STREAM = "POST", GENERATE_PATH, Exposure.INTERNAL
     CHECK = "POST", CHECK_PATH, Exposure.INTERNAL

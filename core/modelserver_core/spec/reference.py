@@ -13,7 +13,7 @@ _HUB_WITHOUT_SCHEME = r"(?:hf|huggingface)[.]co/[^/\s]+/[^\r\n]+"
 _HOST = r"(?:[A-Za-z0-9_.-]+|\[[0-9A-Fa-f:]+\])(?::[0-9]{1,5})?"
 _URL = rf"https?://(?:[^/@?#\s\[\]]+@)?{_HOST}/[^\r\n]+"
 _PATH = r"(?:/|\./|\.\./|~/)[^\r\n]*"
-_S3 = r"s3://([A-Za-z0-9][A-Za-z0-9_.-]*)(?:/([^\r\n]*))?"
+_BUCKET = r"(s3|gs|az)://([A-Za-z0-9][A-Za-z0-9_.-]*)(?:/([^\r\n]*))?"
 _CLAIM = r"pvc://([a-z0-9](?:[a-z0-9.-]*[a-z0-9])?)(?:/([^\r\n]*))?"
 _IMAGE = (
     rf"oci://(?:({_HOST})/)?([a-z0-9][a-z0-9_./-]*)(?::([A-Za-z0-9_][A-Za-z0-9_.-]*))?(?:@(sha256:[0-9a-f]{{64}}))?/?"
@@ -22,7 +22,7 @@ _HUB_HOSTS = ("huggingface.co", "www.huggingface.co", "hf.co")
 _HUB_PAGE_PATH = re.compile(rf"/({_REPO})(?::({_TAG})|/(?:tree|blob|resolve)/([^/]+)(?:/(.*))?)?")
 
 # The CRD uses this pattern too, so it keeps to the syntax that Go and Python share, and its groups have no names.
-_ANY_FORM = "|".join([_HUB, _HUB_SHORTHAND, _HUB_WITHOUT_SCHEME, _URL, _S3, _CLAIM, _IMAGE, _PATH])
+_ANY_FORM = "|".join([_HUB, _HUB_SHORTHAND, _HUB_WITHOUT_SCHEME, _URL, _BUCKET, _CLAIM, _IMAGE, _PATH])
 REFERENCE_PATTERN = rf"^[ \t\r\n]*(?:{_ANY_FORM})[ \t\r\n]*$"
 
 
@@ -78,6 +78,28 @@ class S3Reference:
 
 
 @dataclass(frozen=True)
+class GcsReference:
+    """An object or a prefix in a bucket of Google Cloud Storage."""
+
+    bucket: str
+    path: str = ""
+
+    def __str__(self) -> str:
+        return f"gs://{self.bucket}/{self.path}"
+
+
+@dataclass(frozen=True)
+class AzureReference:
+    """A blob or a prefix in a container of Azure Blob Storage. The environment names the account."""
+
+    container: str
+    path: str = ""
+
+    def __str__(self) -> str:
+        return f"az://{self.container}/{self.path}"
+
+
+@dataclass(frozen=True)
 class ClaimReference:
     """A file or folder on a PersistentVolumeClaim."""
 
@@ -111,15 +133,17 @@ class ProviderReference:
     path: str = ""
 
 
+BucketReference = S3Reference | GcsReference | AzureReference
+_BUCKET_TYPES: dict[str, type[BucketReference]] = {"s3": S3Reference, "gs": GcsReference, "az": AzureReference}
 Reference = (
-    ProviderReference | HubReference | UrlReference | S3Reference | ClaimReference | ImageReference | PathReference
+    ProviderReference | HubReference | UrlReference | BucketReference | ClaimReference | ImageReference | PathReference
 )
 
 
 REFERENCE_FORMS = (
     "must be hf://org/repo[@revision][/file.gguf], [hf.co/]org/repo[:quantization], "
-    "the http(s) address of a GGUF file, s3://bucket/path, pvc://claim/path, oci://image, "
-    "or a path that starts with /, ./, ../ or ~/"
+    "the http(s) address of a GGUF file, s3://bucket/path, gs://bucket/path, az://container/path, "
+    "pvc://claim/path, oci://image, or a path that starts with /, ./, ../ or ~/"
 )
 
 
@@ -136,9 +160,9 @@ def parse_reference(text: str) -> Reference:
         return _hub_reference(repo, tag)
     if re.fullmatch(_HUB_WITHOUT_SCHEME, text):
         return _http_reference(f"https://{text}")
-    if match := re.fullmatch(_S3, text):
-        bucket, path = match.groups(default="")
-        return S3Reference(bucket, path.strip("/"))
+    if match := re.fullmatch(_BUCKET, text):
+        scheme, bucket, path = match.groups(default="")
+        return _BUCKET_TYPES[scheme](bucket, path.strip("/"))
     if match := re.fullmatch(_CLAIM, text):
         claim, path = match.groups(default="")
         return ClaimReference(claim, path.strip("/"))

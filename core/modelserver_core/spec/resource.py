@@ -20,7 +20,18 @@ from modelserver_core.spec.reference import (
 )
 from modelserver_core.spec.responses import Responses
 from modelserver_core.spec.schema import Rule, Schema
-from modelserver_core.spec.workload import Autoscaling, ObjectName, Pod, Resources, Rollout, SecretRef, Service, Storage
+from modelserver_core.spec.workload import (
+    Autoscaling,
+    CommonMetadata,
+    InferencePool,
+    ObjectName,
+    Pod,
+    Resources,
+    Rollout,
+    SecretRef,
+    Service,
+    Storage,
+)
 
 # The backends that run the model in our own engine.
 Runtime = Literal["llama-cpp", "transformers"]
@@ -231,8 +242,9 @@ class Spec(Schema):
 
     model: str = Field(min_length=1, max_length=4096)
     """Where the weights are. One of: `hf://org/repo[@revision][/file.gguf]`, `[hf.co/]org/repo[:Q4_K_M]`, a
-    huggingface.co URL, the http(s) URL of a GGUF file, `s3://bucket/path`, `pvc://claim/path`, `oci://image`, or a
-    local path. For the remote backend, this is the provider's name for the model."""
+    huggingface.co URL, the http(s) URL of a GGUF file, `s3://bucket/path`, `gs://bucket/path`,
+    `az://container/path`, `pvc://claim/path`, `oci://image`, or a local path. For the remote backend, this is the
+    provider's name for the model."""
     download: Download = Download()
     """Credentials and integrity checks for downloading the weights."""
     backend: Literal["auto", Backend] = "auto"
@@ -298,6 +310,11 @@ class Spec(Schema):
     """The log level of the model's pods. Default: info."""
     service: Service = Service()
     """Settings for the model's Service."""
+    inference_pool: InferencePool | None = None
+    """Also publishes the model's pods as an InferencePool of the Gateway API Inference Extension. `{}` is enough."""
+    common_metadata: CommonMetadata = CommonMetadata()
+    """Labels and annotations for every object that the operator creates. Pods take theirs from `pod`, so a change here
+    replaces none."""
     pod: Pod = Pod()
     """Settings for the model's pods."""
 

@@ -7,7 +7,7 @@ from pydantic import ConfigDict, Field
 from modelserver_core.spec.resource import Backend
 from modelserver_core.spec.schema import Schema
 
-Phase = Literal["Pending", "Downloading", "Loading", "Ready", "Sleeping", "Degraded", "Failed"]
+Phase = Literal["Unseen", "Pending", "Downloading", "Loading", "Ready", "Sleeping", "Degraded", "Failed", "Terminating"]
 RolloutPhase = Literal["Starting", "Checking", "Canary", "Paused", "Promoting", "Soaking", "RolledBack", "Failed"]
 AdapterState = Literal["Pending", "Loading", "Ready", "Failed"]
 FetchStep = Literal["downloading", "converting", "quantizing"]
@@ -189,9 +189,11 @@ class Condition(_Output):
     """A standard Kubernetes status condition."""
 
     type: str
-    """The type of the condition: Ready, Progressing, Degraded or AuthNotEnforced."""
-    status: Literal["True", "False"]
-    """Whether the condition holds."""
+    """The type of the condition: Ready, Progressing, Degraded, Reconciled, Reconciling, Stalled or
+    AuthNotEnforced."""
+    status: Literal["True", "False", "false"]
+    """Whether the condition holds. Only the Ready condition of a model that is scaled to zero has `false` in lower
+    case: kstatus would take `False` for a rollout that never ends."""
     reason: str
     """The cause, as one CamelCase word."""
     message: str
@@ -206,17 +208,18 @@ class Status(_Output):
     """The state of the model, as the operator last observed it."""
 
     observed_generation: int | None = None
-    """The `metadata.generation` that this status describes."""
+    """The `metadata.generation` that this status describes. It is -1 until an operator has seen the resource."""
     phase: Phase | None = None
-    """A one-word summary of the state. Sleeping means that the model is scaled to zero. Degraded means that it serves
-    requests, but something needs attention."""
+    """A one-word summary of the state. Unseen means that no operator has looked at it. Sleeping means that the model is
+    scaled to zero. Degraded means that it serves requests, but something needs attention."""
     conditions: list[Condition] = Field(
         default_factory=list,
         json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]},
     )
     """Ready is true if at least one replica serves requests. Progressing is true while a change is under way. Degraded
-    is true if something needs attention. AuthNotEnforced is present, and first, only while pods that do not enforce
-    `spec.auth` may serve."""
+    is true if something needs attention. Reconciled is true once the spec has been carried out. Until then, either
+    Reconciling or Stalled is present, as kstatus expects. AuthNotEnforced is present, and first, only while pods that
+    do not enforce `spec.auth` may serve."""
     warnings: list[Problem] | None = None
     """Things that work, but probably not as intended."""
     url: str | None = None
@@ -233,6 +236,8 @@ class Status(_Output):
     """The number of replicas that exist. A canary's pods are extra, and not counted."""
     ready_replicas: int = 0
     """The number of replicas that are ready to serve requests."""
+    readiness: str | None = None
+    """The ready replicas and the wanted ones, such as `1/2`."""
     selector: str | None = None
     """The label selector of the model's pods, for the scale subresource."""
     resolved: Resolved | None = None
@@ -247,3 +252,7 @@ class Status(_Output):
     """The state of each of `spec.adapters`."""
     shards: list[Shard] | None = None
     """For a sharded model, which worker holds which layers."""
+    inference_pool: str | None = None
+    """The name of the model's InferencePool, if it has one."""
+    adopted_from: str | None = None
+    """The uid of the deleted ModelServer whose pods and revisions this one has adopted."""

@@ -155,16 +155,47 @@ class Service(Schema):
     """Annotations to add to the Service."""
 
 
+def _leaves_our_keys_alone(field: str) -> Rule:
+    return Rule(
+        f"{field} under {GROUP}/ belong to the operator",
+        f"!has(self.{field}) || self.{field}.all(key, !key.startsWith('{GROUP}/'))",
+        lambda owner: not any(key.startswith(f"{GROUP}/") for key in getattr(owner, field)),
+    )
+
+
+class CommonMetadata(Schema):
+    """Labels and annotations for the objects that the operator creates."""
+
+    rules = (_leaves_our_keys_alone("labels"), _leaves_our_keys_alone("annotations"))
+
+    labels: dict[str, str] = Field(default_factory=dict, max_length=64)
+    """Labels to add. The prefix `modelserver.dev/` is reserved for the operator."""
+    annotations: dict[str, str] = Field(default_factory=dict, max_length=64)
+    """Annotations to add. The prefix `modelserver.dev/` is reserved for the operator."""
+
+
+class EndpointPicker(Schema):
+    """The Service of an endpoint picker, which chooses the pod for each request."""
+
+    name: ObjectName
+    """The name of the picker's Service, in the same namespace."""
+    port: int = Field(default=9002, ge=1, le=65535)
+    """The port of that Service. Default: 9002."""
+    failure_mode: Literal["FailClose", "FailOpen"] = "FailClose"
+    """Whether requests fail, or go to any pod, while the picker does not answer. Default: FailClose."""
+
+
+class InferencePool(Schema):
+    """Settings for the model's InferencePool."""
+
+    endpoint_picker: EndpointPicker | None = None
+    """The endpoint picker. Default: none, which only newer versions of the InferencePool CRD accept."""
+
+
 class Pod(Schema):
     """Settings for the model's pods. Most have the same meaning as in a pod spec."""
 
-    rules = (
-        Rule(
-            f"labels under {GROUP}/ belong to the operator",
-            f"!has(self.labels) || self.labels.all(key, !key.startsWith('{GROUP}/'))",
-            lambda pod: not any(key.startswith(f"{GROUP}/") for key in pod.labels),
-        ),
-    )
+    rules = (_leaves_our_keys_alone("labels"),)
 
     labels: dict[str, str] = Field(default_factory=dict, max_length=64)
     """Labels to add to the pods. The prefix `modelserver.dev/` is reserved for the operator."""

@@ -4,12 +4,14 @@ import asyncio
 import contextlib
 import signal
 import threading
+import time
+from types import SimpleNamespace
 
 import pytest
 
 from modelserver_core.kube.cache import InformerCache
-from modelserver_core.kube.informer import Informer
-from modelserver_core.kube.watch_events import ObjectChanged, Watch
+from modelserver_core.kube.informer import DEAD_AFTER_SECONDS, Informer
+from modelserver_core.kube.watch_events import ObjectChanged, Watch, WatchRequested
 from tests.support.api_server import in_background, make_object, until
 
 SELECTORS = {"ModelServer": "", "Service": "modelserver.dev/name"}
@@ -122,25 +124,25 @@ async def test_it_leaves_signals_and_other_tasks_to_the_program(server):
     other_task.cancel()
 
 
-async def test_audit_finds_a_missed_deletion(server):
-    informer, cache = make_informer(server)
-    cache.put(service("a"))
-    await informer.audit()
-    assert services_in(cache) == []
+async def test_watch_that_is_renewed_lists_nothing_again(server):
+    async with synced_cache(server):
+        for renewals in range(1, 4):
+            await until(lambda count=renewals: server.requests.count(("watch", "services", "")) >= count)
+            server.end_watches()
+    assert server.requests.count(("list", "services", "")) == 1
+
+
+async def test_watch_is_dead_while_it_neither_delivers_nor_is_renewed(server, monkeypatch):
+    informer, _ = make_informer(server)
+    quiet, renewed = Watch("Service", ""), Watch("ModelServer", "")
+    now = time.monotonic()
+    informer.handle(WatchRequested(quiet))
+    informer.handle(WatchRequested(renewed))
     assert not informer.dead_watches
 
-
-async def test_watch_that_misses_a_change_is_dead_until_its_next_event(server):
-    informer, cache = make_informer(server)
-    watch = Watch("Service", "")
-    server.put(service("a"))
-    cache.put(service("a", version=server.version))
-    await informer.audit()
-    assert not informer.dead_watches
-
-    server.put(service("a"))
-    await informer.audit()
-    assert informer.dead_watches == {watch}
-
-    informer.handle(ObjectChanged(watch, service("a", version=server.version), is_deleted=False))
+    later = SimpleNamespace(monotonic=lambda: now + 2 * DEAD_AFTER_SECONDS)
+    monkeypatch.setattr("modelserver_core.kube.informer.time", later)
+    informer.handle(WatchRequested(renewed))
+    assert informer.dead_watches == {quiet}
+    informer.handle(ObjectChanged(quiet, service("a"), is_deleted=False))
     assert not informer.dead_watches
