@@ -42,7 +42,7 @@ class Hub(ThreadingHTTPServer):
         self.sent = []
         """The size of each chunk of a file that has been sent."""
         self.faults = []
-        """One for each next download: None, "cut", "stall", "corrupt", a status, or a URL to redirect to."""
+        """One for each next download: None, "cut", "stall", "corrupt", "rate limit", a status, or a redirect's URL."""
         self.tokens = {}
         """For each gated repository, the Authorization header that opens it."""
         self.moved = {}
@@ -126,6 +126,8 @@ class _Handler(BaseHTTPRequestHandler):
         fault = hub.faults.pop(0) if hub.faults else None
         if fault == 429:
             return self._send_json(429, {"Retry-After": 7})
+        if fault == "rate limit":
+            return self._send_json(429, {"RateLimit": '"resolvers";r=0;t=55'})
         if isinstance(fault, int) or not file.is_file():
             return self._send_json(fault or 404)
         if fault and fault.startswith("http"):

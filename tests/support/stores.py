@@ -1,7 +1,8 @@
-"""A real S3 server (SeaweedFS) and a real registry (Distribution), each on an address of the test's choosing."""
+"""Real stores: an S3 server (SeaweedFS), Azure's own emulator (Azurite), and a registry (Distribution)."""
 
 import base64
 import contextlib
+import gzip
 import hashlib
 import io
 import json
@@ -15,7 +16,7 @@ import httpx2
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
-from tests.support.machine import eventually, tool
+from tests.support.machine import DEV_CACHE, eventually, tool, unavailable
 
 ACCESS_KEY = "test-user"
 SECRET_KEY = "test-secret-key"
@@ -29,11 +30,10 @@ def free_ports(host, count):
 
 
 @contextlib.contextmanager
-def _running(name, arguments, folder):
-    """Run one of the test tools in `folder` for the duration of the block."""
-    program = tool(name)
+def running(program, arguments, folder, **options):
+    """Run a program in `folder` for the duration of the block."""
     with (folder / "log").open("wb") as log:
-        process = subprocess.Popen([program, *arguments], cwd=folder, stdout=log, stderr=log)
+        process = subprocess.Popen([program, *arguments], cwd=folder, stdout=log, stderr=log, **options)
     try:
         yield
     finally:
@@ -70,10 +70,11 @@ class S3:
 
 
 @contextlib.contextmanager
-def s3_server(folder, host="127.0.0.1"):
+def s3_server(folder, host="127.0.0.1", is_public=False):
     """Run SeaweedFS with its data in `folder`, and yield an `S3` for it."""
     user = {"name": "test", "credentials": [{"accessKey": ACCESS_KEY, "secretKey": SECRET_KEY}], "actions": ["Admin"]}
-    (folder / "s3.json").write_text(json.dumps({"identities": [user]}))
+    anyone = [{"name": "anonymous", "actions": ["Read", "List"]}] if is_public else []
+    (folder / "s3.json").write_text(json.dumps({"identities": [user, *anyone]}))
     port_flags = []
     for service in ("s3", "master", "volume", "filer"):
         port_flags += [f"-{service}.port", f"-{service}.port.grpc"]
@@ -81,10 +82,36 @@ def s3_server(folder, host="127.0.0.1"):
     arguments = ["server", "-s3", "-s3.config=s3.json", "-dir=.", f"-ip={host}", f"-ip.bind={host}"]
     arguments += ["-master.telemetry=false", "-master.volumeSizeLimitMB=512", "-s3.port.iceberg=0"]
     arguments += [f"{flag}={port}" for flag, port in ports.items()]
-    with _running("weed", arguments, folder):
+    with running(tool("weed"), arguments, folder):
         server = S3(f"http://{host}:{ports['-s3.port']}")
         eventually(server.is_up, 120, 0.5)
         yield server
+
+
+AZURE_ACCOUNT = "tests"
+AZURE_KEY = base64.b64encode(b"not a real key").decode()
+
+
+@contextlib.contextmanager
+def azure_server(folder):
+    """Run Azurite, and yield its connection string."""
+    azurite = DEV_CACHE / "azurite/node_modules/.bin/azurite-blob"
+    if not azurite.exists():
+        unavailable("Azurite is not installed: run scripts/test-tools")
+    [port] = free_ports("127.0.0.1", 1)
+    arguments = [
+        azurite,
+        "--blobPort",
+        str(port),
+        "--inMemoryPersistence",
+        "--disableTelemetry",
+        "--skipApiVersionCheck",
+    ]
+    with running(
+        DEV_CACHE / "agents/bin/node", arguments, folder, env={"AZURITE_ACCOUNTS": f"{AZURE_ACCOUNT}:{AZURE_KEY}"}
+    ):
+        eventually(lambda: "successfully listens" in (folder / "log").read_text(), 120)
+        yield f"AccountName={AZURE_ACCOUNT};AccountKey={AZURE_KEY};BlobEndpoint=http://127.0.0.1:{port}/{AZURE_ACCOUNT}"
 
 
 class Registry:
@@ -136,15 +163,19 @@ def file_layer(name, content):
     return content, "application/vnd.oci.image.layer.v1.tar", {"org.opencontainers.image.title": name}
 
 
-def image_layer(files):
-    """Return a container image's layer: a gzipped tar of `files`."""
+def tar_of(files):
     packed = io.BytesIO()
-    with tarfile.open(fileobj=packed, mode="w:gz", compresslevel=0) as archive:
+    with tarfile.open(fileobj=packed, mode="w") as archive:
         for name, content in files.items():
             member = tarfile.TarInfo(name)
             member.size = len(content)
             archive.addfile(member, io.BytesIO(content))
-    return packed.getvalue(), "application/vnd.oci.image.layer.v1.tar+gzip", {}
+    return packed.getvalue()
+
+
+def image_layer(files):
+    """Return a container image's layer: a gzipped tar of `files`."""
+    return gzip.compress(tar_of(files), compresslevel=0), "application/vnd.oci.image.layer.v1.tar+gzip", {}
 
 
 @contextlib.contextmanager
@@ -161,6 +192,6 @@ def registry_server(folder: Path, hub):
         "auth": {"silly": {"realm": f"{hub.url}/registry/login/resolve/main/token", "service": "test"}},
     }
     (folder / "config.yml").write_text(json.dumps(settings))
-    with _running("docker-registry", ["serve", "config.yml"], folder):
+    with running(tool("docker-registry"), ["serve", "config.yml"], folder):
         eventually(registry.is_up)
         yield registry

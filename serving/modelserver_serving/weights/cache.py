@@ -24,7 +24,8 @@ from modelserver_serving.weights.hashing import key_of, sha256_of
 log = logging.getLogger(__name__)
 
 _FORMAT_VERSION = "v1"
-_ENTRY_PATTERNS = ("hub/*/*/*", "url/*", "s3/*", "oci/*", "converted/*", "adapters/*")
+SIBLINGS_FOLDER = "siblings"
+_ENTRY_PATTERNS = ("hub/*/*/*", "url/*", "s3/*", "gs/*", "az/*", "oci/*", "siblings/*", "converted/*", "adapters/*")
 _HASHING_THREADS = 4
 _STAT_BLOCK_BYTES = 512
 
@@ -156,6 +157,11 @@ class Cache:
         with self.lock(record_path):
             # Written in place and not renamed, because running servers hold their lock on this inode.
             record_path.write_text(json.dumps(record, indent=1), encoding="utf-8")
+
+    def recorded_files(self, key: str) -> dict[Path, dict[str, Any]]:
+        """Return the `size` and the `sha256` of each file that is recorded under `key`."""
+        record = json.loads(self._record_path(key).read_bytes())
+        return {self.root / name: details for name, details in record["files"].items()}
 
     def hold(self, key: str) -> Callable[[], None]:
         """Keep a model from being pruned until this process ends, or calls the function that is returned."""

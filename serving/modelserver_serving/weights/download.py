@@ -6,7 +6,7 @@ import os
 import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import FIRST_EXCEPTION, CancelledError, Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from weakref import WeakSet
 
@@ -45,6 +45,8 @@ class RemoteFile:
     precondition: tuple[str, str] | None = None
     """A request header, such as If-Match, that makes the server answer 412 once the file has changed."""
     supports_ranges: bool = True
+    content: bytes | None = field(default=None, repr=False)
+    """Set for a small file that has already been taken out of the archive at `address`."""
 
     @property
     def is_resumable(self) -> bool:
@@ -82,6 +84,9 @@ def download(remote: RemoteFile, target: Path, progress: Callable[[int], None]) 
 
     target.unlink(missing_ok=True)
     target.parent.mkdir(parents=True, exist_ok=True)
+    if remote.content is not None:
+        target.write_bytes(remote.content)
+        return sha256_of(target)
     transfer = _Transfer(remote, target)
     try:
         digest = transfer.run(progress)

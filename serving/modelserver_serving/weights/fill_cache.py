@@ -82,9 +82,13 @@ def fill_cache(
                         raise
                     log.warning("The model will read only text, since its image encoder did not convert: %s", error)
             weights = Weights("llama-cpp", gguf, folder / selection.folder, projector, spec.images.enabled)
-        model_name = f"{spec.reference} {spec.wanted_quantization or ''}".rstrip()
-        cache.write_record(key, weights, served, used_folders, model_name)
+        cache.write_record(key, weights, served, used_folders, model_name(spec))
     return weights
+
+
+def model_name(spec: Spec) -> str:
+    """Return what listings of the cache call the model."""
+    return f"{spec.reference} {spec.wanted_quantization or ''}".rstrip()
 
 
 def _check_loadable(spec: Spec, source: Source) -> None:

@@ -12,7 +12,7 @@ from modelserver_core.spec.status import ModelServerError
 
 Header = dict[str, Any]
 
-_MAX_HEADER_BYTES = 256 * 2**20
+MAX_HEADER_BYTES = 256 * 2**20
 _MAX_READ_BYTES = 32 * 2**20
 _MAX_GGUF_KEYS = 10_000
 _MAX_KEPT_STRING_BYTES = 256
@@ -48,7 +48,7 @@ class _BoundedReader:
 
     def __init__(self, stream: IO[bytes]) -> None:
         self._stream = stream
-        self._remaining_bytes = _MAX_HEADER_BYTES
+        self._remaining_bytes = MAX_HEADER_BYTES
 
     def read(self, count: int) -> bytes:
         self._remaining_bytes -= count

@@ -19,6 +19,7 @@ from modelserver_serving.weights.errors import source_changed
 from modelserver_serving.weights.retry import TransientError, with_retries
 
 STALL_SECONDS = 30.0
+_CLUSTER_CONNECT_SECONDS = 2
 _MAX_RETRY_AFTER_SECONDS = 600
 _MAX_DOCUMENT_BYTES = 32 * 2**20
 
@@ -41,6 +42,11 @@ class Address:
     """Called for each request, since a token may expire."""
     access_hint: str = "check the credentials in spec.model"
     """What to tell the user if access is denied."""
+    rate_limit_hint: str = "try again later"
+    fresh_url: Callable[[], str] | None = field(default=None, repr=False)
+    """Called for each request, for a URL whose signature may expire."""
+    is_in_cluster: bool = False
+    """Whether it is one of our own pods, which no proxy leads to, and which answers at once if it is there."""
 
     def __str__(self) -> str:
         return str(UrlReference(self.url))
@@ -68,6 +74,11 @@ def _client() -> httpx2.Client:
     return httpx2.Client(verify=tls, follow_redirects=True, headers={"Accept-Encoding": "identity"})
 
 
+@functools.cache
+def _cluster_client() -> httpx2.Client:
+    return httpx2.Client(trust_env=False, verify=False)  # Pods speak plain HTTP, so no authorities need to be loaded.
+
+
 @contextlib.contextmanager
 def get(address: Address, headers: Mapping[str, str] | None = None) -> Iterator[httpx2.Response]:
     """Send one GET request, with no retry, and yield the streaming response.
@@ -75,8 +86,13 @@ def get(address: Address, headers: Mapping[str, str] | None = None) -> Iterator[
     Raises TransientError or ModelServerError, also while the body is being read.
     """
     headers = {**address.auth_headers(), **(headers or {})}
+    url = address.fresh_url() if address.fresh_url else address.url
+    client = _cluster_client() if address.is_in_cluster else _client()
+    timeout = httpx2.Timeout(
+        STALL_SECONDS, connect=_CLUSTER_CONNECT_SECONDS if address.is_in_cluster else STALL_SECONDS
+    )
     try:
-        with _client().stream("GET", address.url, headers=headers, timeout=STALL_SECONDS) as response:
+        with client.stream("GET", url, headers=headers, timeout=timeout) as response:
             _raise_for_status(address, response)
             yield response
     except httpx2.TimeoutException:
@@ -112,15 +128,18 @@ def get_document(address: Address, headers: Mapping[str, str] | None = None) -> 
 
 
 @contextlib.contextmanager
-def open_stream(address: Address) -> Iterator[IO[bytes]]:
-    """Open a remote file for reading from its start. Leaving the block disconnects, so the rest is never sent."""
-    with get(address) as response:
+def open_stream(address: Address, length: int | None = None) -> Iterator[IO[bytes]]:
+    """Open a remote file, or its first `length` bytes. Leaving the block disconnects, so the rest is never sent."""
+    with get(address, {"Range": f"bytes=0-{length - 1}"} if length else None) as response:
         yield io.BufferedReader(_ChunkReader(response.iter_bytes()))
 
 
 def _raise_for_status(address: Address, response: httpx2.Response) -> None:
     status = response.status_code
-    if status in (408, 429) or status >= 500:
+    if status == 429:
+        refusal = ModelServerError("RateLimited", f"{address} keeps answering 429: {address.rate_limit_hint}.")
+        raise TransientError("the server answered 429", _rate_limit_seconds(response.headers), refusal)
+    if status == 408 or status >= 500:
         raise TransientError(f"the server answered {status}", retry_after(response.headers, _MAX_RETRY_AFTER_SECONDS))
     if status in (401, 403):
         raise HttpStatusError("AccessDenied", f"{address} answered {status}: {address.access_hint}.", response)
@@ -128,6 +147,16 @@ def _raise_for_status(address: Address, response: httpx2.Response) -> None:
         raise source_changed(address)
     if status >= 300:
         raise HttpStatusError("ModelNotFound", f"{address} answered {status}: check spec.model.", response)
+
+
+def _rate_limit_seconds(headers: httpx2.Headers) -> float:
+    """Return how long to wait after a 429. The Hub says so in RateLimit, and other servers in Retry-After."""
+    from huggingface_hub import utils  # Late, since most sources never need it.
+
+    limit = utils.parse_ratelimit_headers(headers)  # type: ignore[attr-defined]
+    if limit and limit.remaining == 0:
+        return min(limit.reset_in_seconds + 1, _MAX_RETRY_AFTER_SECONDS)  # The header rounds down.
+    return retry_after(headers, _MAX_RETRY_AFTER_SECONDS)
 
 
 class _ChunkReader(io.RawIOBase):

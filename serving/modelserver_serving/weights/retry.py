@@ -17,8 +17,10 @@ BACKOFF_SECONDS: tuple[float, ...] = (0.5, 1, 2, 4, 8)
 class TransientError(Exception):
     """A request failed in a way that is worth a retry."""
 
-    def __init__(self, cause: str, retry_after: float = 0) -> None:
+    def __init__(self, cause: str, retry_after: float = 0, if_lasting: ModelServerError | None = None) -> None:
+        """`if_lasting` is the error for when the retries have run out. By default, that blames the network."""
         super().__init__(cause)
+        self.if_lasting = if_lasting
         self.retry_after = retry_after
 
 
@@ -44,7 +46,7 @@ def with_retries(
                 furthest = position()
             backoff = next(delays, None)
             if backoff is None:
-                raise ModelServerError(
+                raise error.if_lasting or ModelServerError(
                     "Unreachable",
                     f"Cannot get {address} ({error}): check the address and the network. Behind a proxy, set the "
                     "chart's download.proxy (for `run`, HTTPS_PROXY).",

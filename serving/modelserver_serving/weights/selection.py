@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from modelserver_core.names import TEMPLATE_SUFFIX
 from modelserver_core.sizing.footprint import BITS_PER_WEIGHT
 from modelserver_core.spec.resource import Spec
 from modelserver_core.spec.status import ModelServerError
@@ -45,10 +46,12 @@ class Selection:
     """The folder that holds the safetensors, within the repository."""
     projector: str | None = None
     """The GGUF file with the model's image encoder."""
+    template: str | None = None
+    """A chat template that takes the place of the GGUF file's own."""
 
     @property
     def all_files(self) -> list[str]:
-        return [*self.files, self.projector] if self.projector else self.files
+        return [*self.files, *filter(None, [self.projector, self.template])]
 
     @property
     def described_by(self) -> str:
@@ -78,6 +81,8 @@ def select(spec: Spec, paths: Iterable[str], within: str = "") -> Selection:
             "InvalidSpec",
             f"spec.download.sha256 checks one GGUF file, and this model has {len(selection.files)} files: remove it.",
         )
+    if selection.action == "serve-gguf" and (template := selection.files[0] + TEMPLATE_SUFFIX) in paths:
+        selection = replace(selection, template=template)
     if selection.action == "serve-gguf" and spec.images.enabled:
         return replace(selection, projector=_find_projector(paths, selection.files[0]))
     return selection

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import llama_cpp
 
+from modelserver_core.names import TEMPLATE_SUFFIX
 from modelserver_core.sizing import images, kv_cache, windowed_cache
 from modelserver_core.sizing.kv_cache import MemoryNeeds, ResourceBudget
 from modelserver_core.sizing.windowed_cache import SlidingWindow
@@ -69,8 +70,9 @@ def load(
             raise ModelServerError(
                 "UnsupportedArchitecture", "This is not a causal language model, so it cannot generate."
             )
+        template_file = Path(f"{path}{TEMPLATE_SUFFIX}")
         return _build_generator(
-            spec, model, budget, kernels if budget.workers else plugged_kernels, gpu, projector_path
+            spec, model, budget, kernels if budget.workers else plugged_kernels, gpu, projector_path, template_file
         )
 
 
@@ -135,9 +137,10 @@ def _build_generator(
     kernels: Kernels | None,
     gpu: library.Gpu | None,
     projector_path: Path | None,
+    template_file: Path,
 ) -> Generator:
     """Size the KV cache to the memory that the weights leave, and allocate it."""
-    tokenizer = LlamaTokenizer(model)
+    tokenizer = LlamaTokenizer(model, template_file)
     # A GPU that was not asked for, such as a Mac's, is shared with other programs and often with the system's memory.
     owns_gpu = gpu is not None and spec.resources.wants_gpu
     has_sliding_window = llama_cpp.llama_model_n_swa(model) > 0

@@ -3,6 +3,7 @@
 import ctypes
 import re
 from functools import cached_property
+from pathlib import Path
 
 import llama_cpp
 
@@ -22,8 +23,10 @@ _PIECE_BUFFER_BYTES = 1024
 class LlamaTokenizer:
     """The `Tokenizer` of a model that llama.cpp has loaded."""
 
-    def __init__(self, model: Handle) -> None:
+    def __init__(self, model: Handle, template_file: Path | None = None) -> None:
+        """If `template_file` exists, it takes the place of the model's own chat templates."""
         self._model = model
+        self._template_file = template_file
         self.vocab: Handle = llama_cpp.llama_model_get_vocab(model)
         self.size: int = llama_cpp.llama_vocab_n_tokens(self.vocab)
 
@@ -82,6 +85,8 @@ class LlamaTokenizer:
             "default": llama_cpp.llama_model_chat_template(self._model, None),
             "tool_use": llama_cpp.llama_model_chat_template(self._model, b"tool_use"),
         }
+        if self._template_file and self._template_file.is_file():
+            templates = {"default": self._template_file.read_bytes()}
         suppressed_count = ctypes.c_int32()
         suppressed = llama_cpp.llama_vocab_get_suppress_tokens(vocab, ctypes.pointer(suppressed_count))
         return Vocabulary(

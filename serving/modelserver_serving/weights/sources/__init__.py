@@ -15,6 +15,8 @@ _MODULES = {
     reference.HubReference: "hub",
     reference.UrlReference: "url",
     reference.S3Reference: "s3",
+    reference.GcsReference: "gcs",
+    reference.AzureReference: "azure",
     reference.ImageReference: "oci",
     reference.ClaimReference: "local",
     reference.PathReference: "local",

@@ -76,7 +76,10 @@ class _Repository:
 
     def _address(self, path: str) -> http.Address:
         hint = f"accept the licence of {self._name} if it is gated, and put a valid HF_TOKEN {IN_THE_SECRET}"
-        return http.Address(f"{self._endpoint}/{path}", self._auth_headers, hint)
+        rate_limit_hint = "the account has used up its requests for now"
+        if not self.token:
+            rate_limit_hint = f"all who share this address share one limit, so put an HF_TOKEN {IN_THE_SECRET}"
+        return http.Address(f"{self._endpoint}/{path}", self._auth_headers, hint, rate_limit_hint)
 
     def _auth_headers(self) -> dict[str, str]:
         return {"Authorization": f"Bearer {self.token}"} if self.token else {}

@@ -6,12 +6,13 @@ from typing import Any
 from modelserver_core.spec.reference import ImageReference
 from modelserver_core.spec.resource import Spec
 from modelserver_serving.weights.download import RemoteFile
+from modelserver_serving.weights.sources import docker_model
 from modelserver_serving.weights.sources.oci_registry import Registry
 from modelserver_serving.weights.sources.remote_files import RemoteFiles
 from modelserver_serving.weights.sources.source import Source
 from modelserver_serving.weights.sources.tar_layers import WEIGHT_SUFFIXES, TarLayers, find_model_folder
 
-_GGUF_MEDIA_TYPES = ("application/vnd.docker.ai.gguf.v3", "application/vnd.ollama.image.model")
+_OLLAMA_MODEL = "application/vnd.ollama.image.model"
 
 
 def open_source(spec: Spec, reference: ImageReference, pin: str | None) -> Source:
@@ -23,18 +24,16 @@ def open_source(spec: Spec, reference: ImageReference, pin: str | None) -> Sourc
         images = [item for item in manifest["manifests"] if item.get("platform", {}).get("os") != "unknown"]
         _, manifest = registry.get_manifest(f"sha256:{_hex_digest(images[0])}")
 
-    files: dict[str, RemoteFile] = {}
-    archives: list[RemoteFile] = []
+    layers = []
     for layer in manifest["layers"]:
-        name = _file_name(layer)
         blob = RemoteFile(registry.blob_address(layer["digest"]), int(layer["size"]), _hex_digest(layer))
-        if name:
-            files[name] = blob
-        else:
-            archives.append(blob)
+        layers.append((layer["mediaType"], _file_name(layer), blob))
+    files = {name: blob for _, name, blob in layers if name}
+    if any(media_type.startswith(docker_model.MEDIA_TYPE_PREFIX) for media_type, _, _ in layers):
+        files = docker_model.name_layers(layers)
     if any(name.lower().endswith(WEIGHT_SUFFIXES) for name in files):
         return RemoteFiles(spec, files, parent="oci", within=find_model_folder(files), pin=digest)
-    return TarLayers(spec, archives, digest)
+    return TarLayers(spec, [blob for _, name, blob in layers if not name], digest)
 
 
 def _hex_digest(descriptor: dict[str, Any]) -> str:
@@ -46,7 +45,7 @@ def _hex_digest(descriptor: dict[str, Any]) -> str:
 
 
 def _file_name(layer: dict[str, Any]) -> str | None:
-    """Return the name of the file that a layer is, or None if the layer is an archive."""
+    """Return the name of the file that a layer is, or None if the layer is an archive or has no name."""
     annotations = layer.get("annotations", {})
     media_type = layer["mediaType"]
     # ORAS gives plain files a tar media type too, and marks real archives with this annotation.
@@ -57,4 +56,4 @@ def _file_name(layer: dict[str, Any]) -> str | None:
     name: str | None = annotations.get("org.opencontainers.image.title") or annotations.get("org.cncf.model.filepath")
     if name:
         return name
-    return "model.gguf" if media_type in _GGUF_MEDIA_TYPES else None
+    return "model.gguf" if media_type == _OLLAMA_MODEL else None

@@ -1,6 +1,7 @@
-"""The usual kind of source, in which each file has a URL. The Hub, URLs, S3 and OCI artifacts all use it."""
+"""The usual kind of source, in which each file has a URL. The Hub, URLs, buckets and OCI artifacts all use it."""
 
 import hashlib
+import io
 import json
 from collections.abc import Mapping
 from dataclasses import replace
@@ -11,7 +12,7 @@ from modelserver_core.spec.status import ModelServerError
 from modelserver_serving.weights import http
 from modelserver_serving.weights.download import RemoteFile, download, download_all
 from modelserver_serving.weights.errors import wrong_digest
-from modelserver_serving.weights.headers import Header, read_header
+from modelserver_serving.weights.headers import MAX_HEADER_BYTES, Header, read_header
 from modelserver_serving.weights.progress import Progress
 from modelserver_serving.weights.retry import with_retries
 from modelserver_serving.weights.selection import Selection, select
@@ -49,13 +50,17 @@ class RemoteFiles:
         return self._selection, {name: file.size or 0 for name, file in self._files.items()}
 
     def read_header(self, name: str) -> Header:
-        address = self._files[name].address
+        file = self._files[name]
+        if file.content is not None:
+            return read_header(name, io.BytesIO(file.content))
+        # The Hub refuses to send a file of several hundred gigabytes other than in ranges.
+        length = MAX_HEADER_BYTES if (file.size or 0) > MAX_HEADER_BYTES else None
 
         def attempt() -> Header:
-            with http.open_stream(address) as stream:
+            with http.open_stream(file.address, length) as stream:
                 return read_header(name, stream)
 
-        return with_retries(address, attempt)
+        return with_retries(file.address, attempt)
 
     def download_bytes(self) -> int:
         return sum(file.size or 0 for file in self._files.values())

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import posixpath
 import shutil
-import tarfile
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO
@@ -20,6 +20,13 @@ from modelserver_serving.weights.progress import Progress
 from modelserver_serving.weights.retry import with_retries
 from modelserver_serving.weights.selection import Selection, select
 from modelserver_serving.weights.sources.paths import download_folder, is_safe_path
+
+if sys.version_info >= (3, 14):
+    import tarfile
+
+    from compression.zstd import ZstdError
+else:
+    from backports.zstd import ZstdError, tarfile
 
 WEIGHT_SUFFIXES = (".gguf", ".safetensors")
 _DATA_SUFFIXES = (*WEIGHT_SUFFIXES, ".json", ".txt", ".model", ".jinja", ".tiktoken")
@@ -136,8 +143,8 @@ class TarLayers:
                         content = archive.extractfile(member)
                         assert content is not None
                         yield name, content
-        except tarfile.TarError:
-            message = f"{self._spec.reference} has a layer that is neither a tar nor a gzipped one: push it with gzip."
+        except (tarfile.TarError, ZstdError):
+            message = f"{self._spec.reference} has a layer that is no tar, neither plain nor packed by gzip or zstd."
             raise ModelServerError("NotAModel", message) from None
 
     def _apply_whiteout(self, whiteout: str, lower_files: Iterable[str]) -> None:

@@ -1,6 +1,8 @@
 import pytest
 
+from modelserver_serving.weights import http
 from modelserver_serving.weights.resolve import resolve
+from modelserver_serving.weights.retry import with_retries
 from tests.support.hub import COMMIT, Hub
 from tests.support.models import GGUF, failure, spec_of
 from tests.support.repositories import NEEDED_FILES, REPOSITORY, SPLIT_GGUF, files_in
@@ -76,3 +78,28 @@ def test_token_opens_a_gated_repository_and_does_not_follow_a_redirect(hub, get,
         hub.faults = [hub.file_url.replace(hub.url, storage.url)]
         assert get().path.read_bytes() == GGUF
     assert [headers["Authorization"] for headers in storage.downloads()] == [None]
+
+
+def test_rate_limit_is_waited_out_for_as_long_as_the_hub_says(hub):
+    hub.faults = ["rate limit"]
+    address, waits = http.Address(hub.file_url), []
+
+    def attempt():
+        with http.open_stream(address) as stream:
+            return stream.read()
+
+    assert with_retries(address, attempt, sleep=waits.append) == GGUF
+    assert waits == [56]
+
+
+def test_rate_limit_that_lasts_asks_for_a_token_and_not_for_a_proxy(hub, get, monkeypatch):
+    monkeypatch.setattr(http, "_MAX_RETRY_AFTER_SECONDS", 0)
+    hub.faults = ["rate limit"] * 9
+    problem = failure(get)
+    assert (problem.reason, "HF_TOKEN" in problem.message, "proxy" in problem.message) == ("RateLimited", True, False)
+
+
+def test_header_of_a_huge_file_is_asked_for_as_a_range(hub, monkeypatch):
+    monkeypatch.setattr("modelserver_serving.weights.sources.remote_files.MAX_HEADER_BYTES", 1000)
+    resolve(spec_of("hf://org/repo"))
+    assert {headers["Range"] for headers in hub.downloads()} == {"bytes=0-999"}

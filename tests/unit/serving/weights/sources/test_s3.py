@@ -2,7 +2,9 @@
 
 import pytest
 
+from modelserver_serving.weights import http
 from modelserver_serving.weights.resolve import resolve
+from modelserver_serving.weights.sources.s3 import _Bucket
 from tests.support.models import GGUF, failure, spec_of
 from tests.support.repositories import NEEDED_FILES, REPOSITORY, files_in
 from tests.support.stores import SECRET_KEY, s3_server
@@ -60,3 +62,13 @@ def test_wrong_secret_key_is_explained_and_not_quoted(s3, get, monkeypatch, capl
 def test_missing_secret_key_is_denied(s3, get, monkeypatch):
     monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
     assert failure(get, "s3://models/other").reason == "AccessDenied"
+
+
+def test_each_request_is_signed_with_the_credentials_of_its_time(s3):
+    bucket = _Bucket("models")
+    address = bucket.object_address("other/a b+c.gguf")
+    credentials = bucket._client._get_credentials()
+    credentials.secret_key = "expired"
+    assert failure(http.get_document, address).reason == "AccessDenied"
+    credentials.secret_key = SECRET_KEY
+    assert http.get_document(address).body == GGUF
