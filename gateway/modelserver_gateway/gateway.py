@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Mapping
 
+from modelserver_core.names import GATEWAY
+from modelserver_core.process.tracing import Tracing
 from modelserver_core.protocol import internal
 from modelserver_core.protocol.credentials import credential_for, new_peer_secret
 from modelserver_core.protocol.errors import RequestError
@@ -20,13 +22,14 @@ from modelserver_gateway.proxy.memory_budget import MemoryBudget, Reservation
 from modelserver_gateway.proxy.messages import ProxyRequest, ResponsePart, Upload, caller_headers, forwarded_headers
 from modelserver_gateway.proxy.replica_monitor import ReplicaMonitor
 from modelserver_gateway.proxy.session import create_session
+from modelserver_gateway.proxy.spans import ProxySpans
 from modelserver_gateway.proxy.wait_queue import WaitQueue
 from modelserver_gateway.routing.catalog import Catalog, Model
 from modelserver_gateway.routing.conversation import conversation_of
 from modelserver_gateway.routing.inline_images import count_possible_images, with_short_images
 from modelserver_gateway.routing.request_fields import RequestFields
 from modelserver_gateway.settings import Settings
-from modelserver_gateway.usage import UsageRecord, log_usage, metered
+from modelserver_gateway.usage import UsageRecord, end_span, log_usage, metered
 
 
 class Gateway:
@@ -45,6 +48,7 @@ class Gateway:
         self.memory_budget = MemoryBudget()
         self.upload_disk = MemoryLedger(UPLOAD_DISK_LIMITS)
         self.metrics = Metrics(catalog, self.wait_queue, self.admission.key_names)
+        self.tracing = Tracing(GATEWAY)
         self.session = create_session()
         self.stopping = asyncio.Event()
         self._monitor = ReplicaMonitor(self.session)
@@ -67,7 +71,9 @@ class Gateway:
         model_keys = self.admission.authorize(model, client.holder, headers)
         caller = caller_for(self.peer_secret, model.facts.id, client)
         replica_headers = forwarded_headers(headers, model_keys) | caller_headers(caller)
-        replica_headers[internal.CREDENTIAL_HEADER] = credential_for(self.peer_secret, model.facts.uid)
+        replica_headers[internal.CREDENTIAL_HEADER] = credential_for(
+            self.peer_secret, model.facts.id, model.facts.identity
+        )
         if adapter := model.facts.adapter_named(fields.model):
             replica_headers[internal.ADAPTER_HEADER] = adapter
         request = ProxyRequest(model, method, path, replica_headers, body, model_keys, caller, upload=upload)
@@ -97,7 +103,9 @@ class Gateway:
         """Give the parts of a request's response. Raises RequestError, before the first part or after it."""
         record.meter = request.meter
         memory.assign_to(request.model.facts.id)
-        failover = Failover(request, memory, self.session, self._monitor, self.wait_queue, self._hold_seconds)
+        request.headers[internal.REQUEST_ID_HEADER] = record.request_id
+        spans = ProxySpans(self.tracing, record.span)
+        failover = Failover(request, memory, self.session, self._monitor, self.wait_queue, self._hold_seconds, spans)
         try:
             async with (
                 asyncio.timeout(None) as abort_timer,
@@ -116,8 +124,9 @@ class Gateway:
             raise RequestError(message, "stopping", 503) from None
 
     def report_usage(self, record: UsageRecord) -> None:
-        """Log and count a request that has ended."""
+        """Log, trace and count a request that has ended."""
         log_usage(record)
+        end_span(record)
         self.metrics.record_usage(record)
 
     def abort_open_requests(self) -> None:
@@ -129,3 +138,4 @@ class Gateway:
         """Stop monitoring the replicas, and close the connections to them."""
         self._monitor.stop()
         await self.session.close()
+        await asyncio.to_thread(self.tracing.close)

@@ -5,7 +5,11 @@ import time
 from collections.abc import AsyncGenerator, AsyncIterator
 from dataclasses import dataclass, field
 
+from opentelemetry.trace import INVALID_SPAN, Span
+
+from modelserver_core.process import tracing
 from modelserver_core.protocol.errors import RequestError
+from modelserver_core.protocol.request_ids import new_request_id
 from modelserver_gateway.auth.callers import Client
 from modelserver_gateway.auth.token_meter import Ending, TokenMeter
 from modelserver_gateway.proxy.messages import ResponsePart
@@ -23,7 +27,8 @@ class UsageRecord:
     """A path from the table of routes, and so never a client's own text."""
     model: Model | None = None
     meter: TokenMeter = field(default_factory=TokenMeter)
-    request_id: str = ""
+    request_id: str = field(default_factory=new_request_id)
+    span: Span = INVALID_SPAN
     status: int | None = None
     """None if no response was begun."""
     outcome: str = "client_left"
@@ -78,5 +83,16 @@ def log_usage(record: UsageRecord) -> None:
         "tokens": record.meter.charged,
         "estimated": record.meter.is_estimated,
         "seconds": round(time.perf_counter() - record.started_at, 3),
+        **tracing.log_fields(record.span),
     }
     log.info("usage", extra={"fields": fields})
+
+
+def end_span(record: UsageRecord) -> None:
+    span = record.span
+    if not span.is_recording():
+        return
+    span.set_attribute("http.route", record.route)
+    if record.model:
+        span.set_attribute("modelserver.model", record.model.facts.id)
+    tracing.end_request(span, record.request_id, record.status, record.outcome)

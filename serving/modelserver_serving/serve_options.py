@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from modelserver_core.protocol.siblings import SharedWeights
 from modelserver_core.spec.status import Problem
 from modelserver_serving.weights.cache import Weights
 
@@ -34,6 +35,8 @@ class ServeOptions:
     """Finds the shard workers of a sharded model."""
     read_adapters: "ReadAdapters | None" = None
     """Says which adapters to serve. It is called several times a second."""
+    shared_weights: SharedWeights | None = None
+    """What the model's other pods may take from this one."""
     on_weights: Callable[[Weights], None] = lambda weights: None
     """Called once the weights are on disk."""
     on_failure: Callable[[Problem], None] = lambda problem: None

@@ -11,6 +11,7 @@ import uvloop
 
 from modelserver_core.keys.store import KeyStore
 from modelserver_core.process.logs import RecentLogs
+from modelserver_core.process.tracing import Tracing
 from modelserver_core.protocol import internal
 from modelserver_core.protocol.access import is_loopback
 from modelserver_core.protocol.timeouts import POD_LAME_DUCK_SECONDS, SERVER_KEEP_ALIVE_SECONDS
@@ -36,14 +37,16 @@ _IDLE_POLL_SECONDS = 0.1
 class _DrainingServer(uvicorn.Server):
     """A server that ends the answers which outlast the drain with an error, before uvicorn would cut them off."""
 
-    def __init__(self, model: ServedModel, config: uvicorn.Config) -> None:
+    def __init__(self, model: ServedModel, tracing: Tracing, config: uvicorn.Config) -> None:
         super().__init__(config)
         self._model = model
+        self._tracing = tracing
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         message = "The server is stopping, and this answer did not finish in time."
         asyncio.get_running_loop().call_later(self._model.spec.rollout.drain_seconds, self._model.end_answers, message)
         await super().shutdown(sockets)
+        await asyncio.to_thread(self._tracing.close)
 
 
 def run_server(
@@ -59,7 +62,8 @@ async def _serve(
     resource: ModelServer, options: ServeOptions, recent_logs: RecentLogs, engine_start: Future[StartEngine]
 ) -> Problem | None:
     model = _create_model(resource, options, engine_start)
-    server = _DrainingServer(model, _uvicorn_config(model, options, recent_logs))
+    tracing = Tracing(service_name=model.id)
+    server = _DrainingServer(model, tracing, _uvicorn_config(model, options, recent_logs, tracing))
     model_task = asyncio.create_task(_run_model(model, server, options, engine_start))
     # The event loop holds its tasks only weakly.
     background_tasks = [asyncio.create_task(_announce(model, options))]
@@ -92,7 +96,9 @@ def _create_model(resource: ModelServer, options: ServeOptions, engine_start: Fu
     return LocalModel(resource, engine_start, shard_group, options.read_adapters)
 
 
-def _uvicorn_config(model: ServedModel, options: ServeOptions, recent_logs: RecentLogs) -> uvicorn.Config:
+def _uvicorn_config(
+    model: ServedModel, options: ServeOptions, recent_logs: RecentLogs, tracing: Tracing
+) -> uvicorn.Config:
     # In the Secret of `spec.auth`, any line of a list is a key, even one with spaces.
     keys = KeyStore(options.keys, allow_ambiguous_lines=True) if options.keys else None
     host = options.listener.getsockname()[0]
@@ -100,7 +106,16 @@ def _uvicorn_config(model: ServedModel, options: ServeOptions, recent_logs: Rece
     write_timeout = model.spec.limits.stream_idle_seconds
     response_store = open_store(model.spec.responses, model.id, options.secrets)
     return uvicorn.Config(
-        create_app(model, recent_logs, keys, loopback_only, response_store, options.scratch_folder),
+        create_app(
+            model,
+            recent_logs,
+            keys,
+            loopback_only,
+            response_store,
+            tracing,
+            options.scratch_folder,
+            options.shared_weights,
+        ),
         http=connections.with_write_timeout(connections.BoundedHttpProtocol, write_timeout),
         ws=connections.with_write_timeout(connections.BoundedWebSocketProtocol, write_timeout),
         ws_max_size=connections.MAX_WEBSOCKET_MESSAGE_BYTES,

@@ -11,6 +11,7 @@ from typing import cast
 
 from aiohttp import web
 
+from modelserver_core.names import WAKE_PORTS
 from modelserver_core.protocol.errors import RequestError
 from modelserver_core.protocol.timeouts import SERVER_KEEP_ALIVE_SECONDS
 from modelserver_core.request_memory import MemoryLedger, MemoryLimits
@@ -160,9 +161,13 @@ class Connection(web.RequestHandler):
 
 
 def _raise_open_file_limit() -> int:
-    """Allow enough open files for MAX_CONNECTIONS if the system does, and return the limit. It often starts at 1024."""
+    """Allow enough open files for MAX_CONNECTIONS and all wake ports if the system does, and return the limit.
+
+    It often starts at 1024.
+    """
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = MAX_CONNECTIONS * _FILES_PER_CONNECTION
+    # A wake port listens on IPv4 and on IPv6.
+    wanted = MAX_CONNECTIONS * _FILES_PER_CONNECTION + 2 * len(WAKE_PORTS)
     if hard != resource.RLIM_INFINITY:
         wanted = min(wanted, hard)
     if soft == resource.RLIM_INFINITY or soft >= wanted:

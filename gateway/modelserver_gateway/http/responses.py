@@ -1,6 +1,5 @@
 """The responses that the gateway writes itself: errors, its description, its metrics and the list of models."""
 
-import secrets
 from collections.abc import Mapping
 from datetime import UTC, datetime
 
@@ -19,8 +18,7 @@ def json_response(value: object, status: int = 200, headers: Mapping[str, str] |
     return web.Response(body=body, status=status, headers=headers, content_type="application/json")
 
 
-def error_response(error: RequestError, path: str, request_headers: Mapping[str, str]) -> web.Response:
-    request_id = "req_" + secrets.token_hex(12)
+def error_response(error: RequestError, path: str, request_headers: Mapping[str, str], request_id: str) -> web.Response:
     headers = {**error_headers(error), "x-request-id": request_id, "request-id": request_id}
     return json_response(error_body(error, path, request_headers, request_id), error.status, headers)
 

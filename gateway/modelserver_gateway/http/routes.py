@@ -29,6 +29,7 @@ from modelserver_gateway.usage import UsageRecord
 
 _PUBLIC_PATHS = frozenset(route.path for route in PUBLIC_ROUTES)
 _POST_PATHS = frozenset(route.path for route in PUBLIC_ROUTES if route.method == "POST")
+_METHODS = frozenset(route.method for route in PUBLIC_ROUTES)
 _MODELS_PATH = Route.LIST_MODELS.path
 _STORED_RESPONSE_PATH = re.compile(r"/v1/responses/(?P<id>[\w-]+)", re.ASCII)
 _PATH_WITH_MODEL = re.compile(r"/models/(?P<model>[^/]+/[^/]+)(?P<path>/.*)")
@@ -58,7 +59,7 @@ class RequestHandler:
                 response = await self._route()
             except RequestError as error:
                 self._record.record_error(error)
-                response = responses.error_response(error, self._path, self._request.headers)
+                response = responses.error_response(error, self._path, self._request.headers, self._record.request_id)
             if not response.prepared:
                 self._before_sending(response)
             return response
@@ -90,6 +91,10 @@ class RequestHandler:
             if response is not None:
                 self._is_usage = False
                 return response
+
+        if self._path != Route.GENERATE_WEBSOCKET.path:  # There, each message has a span.
+            name = f"{method} {self._record.route}" if self._record.route and method in _METHODS else "HTTP"
+            self._record.span = self._gateway.tracing.start_request(name, headers)
 
         # A model's own Service needs no gateway key, and neither does the wake port that stands in for it.
         model = waking_model
@@ -189,7 +194,8 @@ class RequestHandler:
     def _before_sending(self, response: web.StreamResponse) -> None:
         record = self._record
         record.status = response.status
-        record.request_id = response.headers.get("x-request-id", "")
+        # A pod of an earlier release answers with an id of its own, which its log has too.
+        record.request_id = response.headers.setdefault("x-request-id", record.request_id)
         if self._request.method == "POST":
             seconds = time.perf_counter() - record.started_at
             self._gateway.metrics.record_response(record.model, response.status, seconds)

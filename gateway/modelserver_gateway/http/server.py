@@ -11,7 +11,6 @@ from modelserver_gateway.gateway import Gateway
 from modelserver_gateway.http.connections import Connection, Connections
 from modelserver_gateway.http.routes import RequestHandler
 from modelserver_gateway.http.wake_port import WakePort
-from modelserver_gateway.routing.catalog import Model
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +30,6 @@ class Server:
         self._connections = Connections()
         self._main_port = 0
         self._listeners: dict[int, asyncio.Server] = {}
-        self._models_by_wake_port: dict[int, Model] = {}
         self._open_requests = 0
 
     async def run(
@@ -70,7 +68,7 @@ class Server:
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
         port = request.get_extra_info("sockname", ("", 0))[1]
-        wake_port = None if port == self._main_port else WakePort(port, self._models_by_wake_port.get(port))
+        wake_port = None if port == self._main_port else WakePort(port, self._gateway.catalog.by_wake_port.get(port))
         connection = Connection.of(request)
         connection.is_serving = True
         self._open_requests += 1
@@ -83,26 +81,24 @@ class Server:
         return response
 
     async def _keep_wake_ports_open(self) -> None:
-        catalog_changed = asyncio.Event()
-        self._gateway.catalog.on_change = catalog_changed.set
-        while True:
-            catalog_changed.clear()
-            await self._update_wake_ports()
-            await catalog_changed.wait()
-
-    async def _update_wake_ports(self) -> None:
         """Listen on exactly the wake ports that the catalog's models have."""
-        models = self._gateway.catalog.models.values()
-        self._models_by_wake_port = {model.facts.wake_port: model for model in models if model.facts.wake_port}
-        wanted_ports = {self._main_port, *self._models_by_wake_port}
-        for port in self._listeners.keys() - wanted_ports:
-            self._listeners.pop(port).close()
-        loop = asyncio.get_running_loop()
-        for port in wanted_ports - self._listeners.keys():
-            try:
-                self._listeners[port] = await loop.create_server(self._connect, self._wake_host, port)
-            except OSError as error:
-                log.error("Cannot listen on port %d, so its model's Service cannot wake it: %s", port, error)
+        catalog = self._gateway.catalog
+        changed: asyncio.Queue[int] = asyncio.Queue()
+        catalog.on_wake_port_change = changed.put_nowait
+        for port in catalog.by_wake_port:
+            changed.put_nowait(port)
+        while True:
+            port = await changed.get()
+            if port in catalog.by_wake_port and port not in self._listeners:
+                await self._open_wake_port(port)
+            elif port not in catalog.by_wake_port and port in self._listeners:
+                self._listeners.pop(port).close()
+
+    async def _open_wake_port(self, port: int) -> None:
+        try:
+            self._listeners[port] = await asyncio.get_running_loop().create_server(self._connect, self._wake_host, port)
+        except OSError as error:
+            log.error("Cannot listen on port %d, so its model's Service cannot wake it: %s", port, error)
 
 
 def stop_event() -> asyncio.Event:

@@ -91,6 +91,7 @@ class WebSocketHandler:
     async def _answer_or_refuse(self, message: bytes) -> None:
         Connection.of(self._request).mark_read(len(message) + _MAX_FRAME_HEADER_BYTES)
         record = UsageRecord(Client(self._request.remote or ""), Route.GENERATE_WEBSOCKET.path)
+        record.span = self._gateway.tracing.start_request(str(Route.GENERATE_WEBSOCKET), self._request.headers)
         try:
             await self._answer(message, record)
         except RequestError as error:
@@ -111,7 +112,7 @@ class WebSocketHandler:
                         await self._send_events(part)
                         continue
                     record.status = client_status(part)
-                    record.request_id = client_headers(part).get("x-request-id", "")
+                    record.request_id = client_headers(part).get("x-request-id", record.request_id)
                     if part.body is not None:
                         await self._send_error(_error_message(part.status, part.body))
 

@@ -18,6 +18,7 @@ from modelserver_gateway.proxy.messages import ProxyRequest, ReplicaResponse, Re
 from modelserver_gateway.proxy.placement import Placement
 from modelserver_gateway.proxy.replica_monitor import ReplicaMonitor
 from modelserver_gateway.proxy.session import CONNECTION_ERRORS
+from modelserver_gateway.proxy.spans import ProxySpans
 from modelserver_gateway.proxy.suspicion import Suspicion
 from modelserver_gateway.proxy.wait_queue import WaitQueue
 from modelserver_gateway.routing.load_balancer import Replica
@@ -51,6 +52,7 @@ class Failover:
         monitor: ReplicaMonitor,
         wait_queue: WaitQueue,
         hold_seconds: float,
+        spans: ProxySpans,
     ) -> None:
         self._request = request
         self._model = request.model
@@ -59,6 +61,7 @@ class Failover:
         self._monitor = monitor
         self._wait_queue = wait_queue
         self._hold_seconds = hold_seconds
+        self._spans = spans
         self._placement = Placement(request)
         self._wait_deadline: float | None = None
         self._is_streaming = False
@@ -73,11 +76,12 @@ class Failover:
         while True:
             if not placement.candidates():
                 is_resuming = self._is_streaming or placement.suspicion.losses > 0
-                async with self._wait_queue.join(self._request, is_resuming):
-                    while not placement.candidates():
-                        await self._wait_for_replica()
-                        if self._is_streaming:
-                            yield HEARTBEAT_FRAME
+                with self._spans.waiting(self._model):
+                    async with self._wait_queue.join(self._request, is_resuming):
+                        while not placement.candidates():
+                            await self._wait_for_replica()
+                            if self._is_streaming:
+                                yield HEARTBEAT_FRAME
                 continue  # The replica may have gone again while the request waited for its turn.
 
             replica = placement.pick()
@@ -85,9 +89,10 @@ class Failover:
             attempt_number = replica.attempts + 1
             responses_before = replica.responses
             try:
-                async with contextlib.aclosing(self._attempt(replica)) as parts:
-                    async for part in parts:
-                        yield part
+                with self._spans.attempt(self._request, replica):
+                    async with contextlib.aclosing(self._attempt(replica)) as parts:
+                        async for part in parts:
+                            yield part
                 return
             except _DeclinedError:
                 self._request.meter.forget_attempt()
@@ -214,14 +219,18 @@ class Failover:
     def _charge_used_tokens(self, response: ReplicaResponse) -> None:
         self._request.charge_tokens(int(response.headers.get(internal.USED_TOKENS_HEADER, 0)))
 
+    def _warn(self, message: str, replica: Replica, cause: str) -> None:
+        fields = {"id": self._request.headers[internal.REQUEST_ID_HEADER]}
+        log.warning(message, self._model.facts.id, replica.url, cause, extra={"fields": fields})
+
     def _refused(self, replica: Replica, reason: str) -> _DeclinedError:
-        log.warning("%s cannot be served at %s: such replicas %s", self._model.facts.id, replica.url, reason)
+        self._warn("%s cannot be served at %s: such replicas %s", replica, reason)
         self._placement.refusals[replica] = reason
         return _DeclinedError()
 
     def _fail_over(self, replica: Replica, error: Exception) -> None:
         """Count a failover. Raises RequestError if the request cannot move to another replica."""
-        log.warning("%s lost its replica at %s: %s", self._model.facts.id, replica.url, type(error).__name__)
+        self._warn("%s lost its replica at %s: %s", replica, type(error).__name__)
         self._model.failovers += 1
         self._wait_deadline = None
         resume_log = self._request.resume_log

@@ -23,6 +23,7 @@ _FORWARDED_HEADERS = (
     "anthropic-beta",
     "user-agent",
     "traceparent",
+    "tracestate",
 )
 
 

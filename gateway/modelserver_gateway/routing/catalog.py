@@ -26,6 +26,8 @@ class ModelFacts:
     namespace: str
     name: str
     uid: str
+    identity: str
+    """See `internal.identity_of`."""
     peer_token: str
     created: int
     """In seconds since the epoch."""
@@ -60,7 +62,8 @@ class ModelFacts:
             namespace=metadata["namespace"],
             name=metadata["name"],
             uid=metadata["uid"],
-            peer_token=internal.peer_token(metadata["uid"]),
+            identity=internal.identity_of(resource),
+            peer_token=internal.peer_token(internal.identity_of(resource)),
             created=int(datetime.fromisoformat(metadata["creationTimestamp"]).timestamp()),
             aliases=_aliases(spec),
             origins=normalize_origins(spec.get("corsOrigins", ())),
@@ -166,7 +169,8 @@ class Catalog:
     def __init__(self, namespaces: Sequence[str]) -> None:
         self.namespaces = namespaces
         self.models: dict[str, Model] = {}
-        self.on_change: Callable[[], None] = lambda: None
+        self.by_wake_port: dict[int, Model] = {}
+        self.on_wake_port_change: Callable[[int], None] = lambda port: None
         self._names: dict[str, Model] | None = None
 
     def put(self, facts: ModelFacts) -> Model:
@@ -176,11 +180,16 @@ class Catalog:
             self.remove(facts.id)
             model = Model(facts)
             self.models[facts.id] = model
+            self._names = None
         elif model.facts == facts:
             return model
+        elif (model.facts.aliases, model.facts.adapters) != (facts.aliases, facts.adapters):
+            self._names = None
+        self._release_wake_port(model)
         model.update(facts)
-        self._names = None
-        self.on_change()
+        if facts.wake_port:
+            self.by_wake_port[facts.wake_port] = model
+            self.on_wake_port_change(facts.wake_port)
         return model
 
     def remove(self, model_id: str) -> None:
@@ -190,7 +199,13 @@ class Catalog:
         model.is_deleted = True
         model.set_replicas({})
         self._names = None
-        self.on_change()
+        self._release_wake_port(model)
+
+    def _release_wake_port(self, model: Model) -> None:
+        port = model.facts.wake_port
+        if port and self.by_wake_port.get(port) is model:
+            del self.by_wake_port[port]
+            self.on_wake_port_change(port)
 
     @property
     def names(self) -> dict[str, Model]:

@@ -1,8 +1,9 @@
-"""Records a finished request in the log and in the metrics. Neither gets any of its text."""
+"""Records a finished request in the log, its trace and the metrics. The log and the metrics get none of its text."""
 
 import logging
 import time
 
+from modelserver_core.process import tracing
 from modelserver_core.protocol.routes import HEALTH_PATHS, Route
 from modelserver_serving.api.request_context import RequestContext
 
@@ -24,7 +25,9 @@ def record_request(context: RequestContext, method: str, status: int | None) -> 
         "status": status,
         "outcome": context.outcome,
         "seconds": round(seconds, 3),
+        **tracing.log_fields(context.spans.span),
     }
+    context.spans.end(context.id, status, context.outcome, usage)
     if usage.prompt_tokens:
         fields.update(vars(usage))
         fields["tokens_per_second"] = round(usage.completion_tokens / seconds, 1)

@@ -11,9 +11,11 @@ from starlette.middleware.cors import CORSMiddleware
 
 from modelserver_core.keys.store import KeyStore
 from modelserver_core.process.logs import RecentLogs
+from modelserver_core.process.tracing import Tracing
 from modelserver_core.protocol.access import EXPOSED_HEADERS, normalize_origins
 from modelserver_core.protocol.credentials import DIGEST_VARIABLE
 from modelserver_core.protocol.routes import Route
+from modelserver_core.protocol.siblings import SharedWeights
 from modelserver_core.request_memory import MemoryLedger
 from modelserver_core.sizing.request_budget import BUDGET_VARIABLE, default_budget, ledger_limits
 from modelserver_serving.api import openapi
@@ -36,11 +38,14 @@ def create_app(
     keys: KeyStore | None,
     loopback_only: bool,
     response_store: ResponseStore,
+    tracing: Tracing,
     upload_folder: Path | None = None,
+    shared_weights: SharedWeights | None = None,
 ) -> FastAPI:
     """Return the application that serves `model`. Without `keys`, it asks for no API key."""
-    state = _create_state(model, recent_logs, response_store)
+    state = _create_state(model, recent_logs, response_store, tracing)
     state.upload_folder = upload_folder
+    state.shared_weights = shared_weights
     app = FastAPI(title="ModelServer", middleware=_middleware(state, keys, loopback_only), redirect_slashes=False)
     for error_type in EXPECTED_ERRORS:
         app.add_exception_handler(error_type, handle_expected_error)
@@ -52,7 +57,9 @@ def create_app(
     return app
 
 
-def _create_state(model: ServedModel, recent_logs: RecentLogs, response_store: ResponseStore) -> AppState:
+def _create_state(
+    model: ServedModel, recent_logs: RecentLogs, response_store: ResponseStore, tracing: Tracing
+) -> AppState:
     budget = int(os.environ.get(BUDGET_VARIABLE) or default_budget(model.spec.resources.wants_gpu))
     limits = ledger_limits(budget)
     return AppState(
@@ -63,6 +70,7 @@ def _create_state(model: ServedModel, recent_logs: RecentLogs, response_store: R
         credential_digest=os.environ.get(DIGEST_VARIABLE, ""),
         ledger=MemoryLedger(limits),
         allocator=Allocator(threshold=limits.reserve),
+        tracing=tracing,
     )
 
 

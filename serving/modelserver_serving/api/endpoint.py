@@ -64,6 +64,7 @@ class Endpoint:
         context = context_of(request.scope)
         context.route_label = self.route.path
         context.user_agent = request.headers.get("user-agent", "")
+        context.spans.start(self.route.path, context.model.name, request.headers)
         context.is_judged = self.route in INFERENCE_ROUTES
         if self.request_type is None:
             reply = await self.handler(context)

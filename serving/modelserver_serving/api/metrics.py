@@ -8,8 +8,12 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from modelserver_core.histogram_buckets import SECONDS, TOKEN_SECONDS
+from modelserver_core.spec.adapters import MAX_ADAPTERS
 from modelserver_serving.backends.base import Generation, ServedModel
 from modelserver_serving.chat.reply import Update, Usage
+
+# Our cache has no blocks. This is the step in which the picker then compares prompts.
+_PICKER_BLOCK_TOKENS = 16
 
 
 class Metrics:
@@ -61,6 +65,11 @@ class _ModelCollector(Collector):
         yield self._gauge("modelserver_ready", "Whether the replica can serve.", model.state == "ok")
         yield self._gauge("modelserver_requests_running", "Generations that are being decoded.", running)
         yield self._gauge("modelserver_requests_waiting", "Generations in the queue.", model.open_requests - running)
+        kv_cache_usage = details.get("cache_active_tokens", 0) / (details.get("cache_tokens") or 1)
+        yield self._gauge(
+            "modelserver_kv_cache_usage", "The share of the KV cache that running requests hold.", kv_cache_usage
+        )
+        yield from self._for_endpoint_picker(running, kv_cache_usage, details.get("cache_tokens", 0))
 
         # Only our own engine reports these.
         if (used := details.get("cache_used_tokens")) is not None:
@@ -82,6 +91,27 @@ class _ModelCollector(Collector):
         for index, upstream in enumerate(details.get("upstreams", ())):
             upstream_up.add_metric([model.id, str(index)], upstream["state"] in ("healthy", "resting"))
         yield upstream_up
+
+    def _for_endpoint_picker(self, running: int, kv_cache_usage: float, cache_tokens: int) -> Iterator[Metric]:
+        """Repeat some gauges under vLLM's names, which an InferencePool's endpoint picker reads by default."""
+        model = self._model
+        yield self._gauge("vllm:num_requests_running", "As modelserver_requests_running.", running)
+        yield self._gauge(
+            "vllm:num_requests_waiting", "As modelserver_requests_waiting.", model.open_requests - running
+        )
+        yield self._gauge("vllm:kv_cache_usage_perc", "As modelserver_kv_cache_usage.", kv_cache_usage)
+
+        cache = GaugeMetricFamily(
+            "vllm:cache_config_info", "The KV cache's size.", labels=["block_size", "num_gpu_blocks"]
+        )
+        cache.add_metric([str(_PICKER_BLOCK_TOKENS), str(cache_tokens // _PICKER_BLOCK_TOKENS)], 1)
+        yield cache
+        # The picker prefers a pod that lists an adapter as running, and takes the series with the latest time.
+        labels = ["max_lora", "running_lora_adapters", "waiting_lora_adapters"]
+        adapters = GaugeMetricFamily("vllm:lora_requests_info", "The loaded adapters.", labels=labels)
+        loaded = model.names[1:] if model.spec.allows_adapters else []
+        adapters.add_metric([str(MAX_ADAPTERS), ",".join(loaded), ""], time.time())
+        yield adapters
 
     def _counter(self, name: str, description: str, value: float) -> Metric:
         counter = CounterMetricFamily(name, description, labels=["model"])

@@ -19,8 +19,11 @@ import msgspec
 from starlette.types import Scope
 
 from modelserver_core.process.logs import RecentLogs
+from modelserver_core.process.tracing import Tracing
 from modelserver_core.protocol.caller import Caller
 from modelserver_core.protocol.errors import RequestError
+from modelserver_core.protocol.request_ids import new_request_id
+from modelserver_core.protocol.siblings import SharedWeights
 from modelserver_core.request_memory import MemoryLedger
 from modelserver_core.uploads import UPLOAD_DISK_LIMITS
 from modelserver_serving.api import memory_costs
@@ -30,11 +33,12 @@ from modelserver_serving.api.metrics import Metrics, TimedGeneration
 from modelserver_serving.api.outcomes import Outcomes
 from modelserver_serving.api.request_memory import RequestMemory
 from modelserver_serving.api.sender import Sender
+from modelserver_serving.api.spans import RequestSpans, TracedGeneration
 from modelserver_serving.backends.base import Generation, Prompt, ServedModel
 from modelserver_serving.backends.slots import Slots
 from modelserver_serving.backends.threads import in_thread
 from modelserver_serving.chat.reply import Usage
-from modelserver_serving.chat.request import Conversation, Options
+from modelserver_serving.chat.request import Conversation, Message, Options
 from modelserver_serving.chat.resume import ResponseIdentity, ResumeState, other_revision
 from modelserver_serving.engine.messages import QueuedCommand
 from modelserver_serving.response_store.store import ResponseStore
@@ -88,6 +92,7 @@ class AppState:
     """The digest of the credential that the gateway and the operator send. Empty if there is none."""
     ledger: MemoryLedger
     allocator: Allocator
+    tracing: Tracing
     requests_begun: int = 0
     """The requests for the model that have passed the key check."""
     prefixes: RecentPrefixes = field(default_factory=RecentPrefixes)
@@ -96,6 +101,7 @@ class AppState:
     """Each caller's slots for parsing, rendering and tokenizing, by its id."""
     embedding_width: int = _USUAL_EMBEDDING_WIDTH
     """The length of the vectors in the last reply. An upstream tells it in no other way."""
+    shared_weights: SharedWeights | None = None
     upload_folder: Path | None = None
     upload_disk: MemoryLedger = field(default_factory=lambda: MemoryLedger(UPLOAD_DISK_LIMITS))
 
@@ -106,7 +112,8 @@ class RequestContext:
     def __init__(self, app: AppState, path: str, sender: Sender) -> None:
         self.app = app
         self.path = path
-        self.id = "req_" + secrets.token_hex(12)
+        self.id = sender.request_id or new_request_id()
+        self.spans = RequestSpans(app.tracing)
         self._awaits_first_token = False
         self.started_at = time.perf_counter()
         self.sender = sender
@@ -188,6 +195,7 @@ class RequestContext:
     async def select_model(self, name: str) -> None:
         """Narrow `model` to the name that the request asks for."""
         self.model = await self.model.for_request(self.named_adapter or name, is_adapter=bool(self.named_adapter))
+        self.spans.record_models(name, self.model.name)
         digest = self.model.adapter.digest if self.model.adapter else ""
         if self.is_resumed and digest != self.response_identity.adapter:
             raise other_revision()
@@ -224,6 +232,7 @@ class RequestContext:
     async def chat_prompt(self, to_conversation: Callable[[], Conversation], counting: bool = False) -> Prompt:
         """Make the request's conversation, and turn it into a prompt."""
         conversation = replace(await self.compute(to_conversation), caller=self.caller)
+        self.spans.record_input(conversation.messages)
         cost = self.body_cost.without_images(sum(image.base64_length for image in conversation.images))
         if conversation.images:
             conversation = await self._with_readable_images(conversation)
@@ -249,6 +258,8 @@ class RequestContext:
 
     async def text_prompts(self, texts: Sequence[str]) -> list[Prompt]:
         """Turn raw texts into prompts, a few at a time, since only then is it known how many tokens they hold."""
+        if self.spans.is_recording:
+            self.spans.record_input([Message("user", text) for text in texts])
         longest_text = self.model.longest_tokenized_text()
         prompts = []
         for batch in _batches(texts):
@@ -274,6 +285,7 @@ class RequestContext:
         await self.end_preparing()
         self.memory.hold("prompts", memory_costs.generation_cost(prompts, options))
         self._awaits_first_token = True
+        self.spans.record_submission(options)
         running = await self.cleanup.enter_async_context(contextlib.AsyncExitStack())
         generation = await running.enter_async_context(
             self.model.generate(prompts, options, self.usage, self.response_identity.seed, self.resume_state)
@@ -282,7 +294,11 @@ class RequestContext:
         if self.model.runs_ahead_of_clients:
             watcher = asyncio.create_task(bounded.watch_unread_events(running.aclose))
             self.cleanup.callback(watcher.cancel)
-        return TimedGeneration(bounded, self.app.metrics, self._record_first_token)
+        timed = TimedGeneration(bounded, self.app.metrics, self._record_first_token)
+        if not self.spans.is_recording:
+            return timed
+        self.spans.follow(generation)
+        return TracedGeneration(timed, self.spans)
 
     def record_abandoned_wait(self) -> None:
         """Count the wait of a client that left before its first token. A very slow revision has no other figures."""

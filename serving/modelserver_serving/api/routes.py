@@ -4,7 +4,7 @@
 """
 
 from modelserver_core.protocol.routes import Route
-from modelserver_serving.api import checks, internal, models, rerank
+from modelserver_serving.api import checks, internal, models, rerank, siblings
 from modelserver_serving.api.anthropic import messages
 from modelserver_serving.api.endpoint import Endpoint
 from modelserver_serving.api.inspect import health, tokens
@@ -34,6 +34,8 @@ ENDPOINTS = (
     Endpoint(Route.LOGS, health.logs),
     Endpoint(Route.LOAD, internal.report_load),
     Endpoint(Route.ADAPTERS, internal.report_adapters),
+    Endpoint(Route.WEIGHTS, siblings.list_weights),
+    Endpoint(Route.WEIGHTS_FILE, siblings.send_weights_file),
     Endpoint(Route.ENGINE, internal.engine_liveness),
     Endpoint(Route.GENERATE_STREAM, internal.generate_stream),
     Endpoint(Route.CHECK, checks.run_check),

@@ -2,11 +2,12 @@
 
 import hmac
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from modelserver_core.keys.key_file import KeyEntry
-from modelserver_core.protocol import credentials, internal
+from modelserver_core.protocol import credentials, internal, siblings
 from modelserver_core.protocol.caller import ANONYMOUS, Caller
+from modelserver_core.protocol.request_ids import is_request_id
 
 _MAX_CALLER_ID_CHARACTERS = 128
 
@@ -24,6 +25,10 @@ class Sender:
     """The caller that the gateway speaks for. Without the credential, only the cache scope is set."""
     key: KeyEntry | None = None
     """The model key that it has shown."""
+    request_id: str = ""
+    """The id that the gateway has given the request."""
+    sibling_token: str = field(default="", repr=False)
+    """What it offers as proof that it is another pod of this model. Not checked yet."""
 
     def caller(self, hash_key: str, cache_salt: str = "") -> Caller:
         """Return the caller of a request with this `cache_salt`.
@@ -58,7 +63,15 @@ def identify(headers: Mapping[str, str], address: str, peer_token: str | None, c
             id=headers.get(internal.CALLER_HEADER, "")[:_MAX_CALLER_ID_CHARACTERS],
             priority=_priority(headers.get(internal.PRIORITY_HEADER, "")),
         )
-    return Sender(address, has_token or has_credential, has_credential, named_caller)
+    request_id = headers.get(internal.REQUEST_ID_HEADER, "")
+    return Sender(
+        address,
+        is_peer=has_token or has_credential,
+        has_credential=has_credential,
+        named_caller=named_caller,
+        request_id=request_id if has_credential and is_request_id(request_id) else "",
+        sibling_token=headers.get(siblings.TOKEN_HEADER, ""),
+    )
 
 
 def _priority(header: str) -> int:

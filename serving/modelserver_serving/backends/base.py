@@ -55,6 +55,8 @@ class Generation(ABC):
     size: int
     """The number of choices."""
     usage: Usage
+    started_at: int | None = None
+    """When it left the queue, in nanoseconds since the epoch. None while it waits, and for an upstream's."""
 
     @property
     def unread_events(self) -> int:

@@ -13,6 +13,7 @@ Both end in the same command: a `Generate` whose `output` is not empty.
 """
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
 
@@ -151,6 +152,7 @@ class EngineGeneration(Generation):
         if isinstance(event, m.Finished | m.RequestFailed):
             self._ids_in_engine.discard(event.id)
         if isinstance(event, m.Started):
+            self.started_at = self.started_at or time.time_ns()
             was_counted = self._count_cached_tokens(event)
             if was_counted and self._resume:
                 self._resume.record(event, self._open_choices[event.id].index)

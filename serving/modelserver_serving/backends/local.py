@@ -379,6 +379,7 @@ def _loaded_engine_details(engine: Supervisor, info: m.ModelInfo) -> dict[str, A
         "queue": engine.open_generations - busy_slots,
         "kernels": info.kernels,
         "cache_used_tokens": engine.cached_tokens,
+        "cache_active_tokens": engine.active_tokens,
         "parked_tokens": engine.parked_tokens,
         "restored_tokens": engine.restored_tokens,
     }

@@ -75,12 +75,13 @@ class EngineLoop:
 
     def heartbeat(self) -> m.Heartbeat:
         """Report progress and the use of the KV cache. Safe on any thread."""
-        cached_tokens = 0
+        cached_tokens = active_tokens = 0
         if isinstance(self._model, Generator):
             cached_tokens = self._model.runner.shape.cache_tokens - self._scheduler.cache.free_cells
+            active_tokens = self._scheduler.cache.count_active_cells()
         parked = (self._parking.parked_tokens, self._parking.restored_tokens) if self._parking else (0, 0)
         encoded_images = self._images.encoded_images if self._images else 0
-        return m.Heartbeat(self._progress.oldest_step(), cached_tokens, *parked, encoded_images)
+        return m.Heartbeat(self._progress.oldest_step(), cached_tokens, *parked, encoded_images, active_tokens)
 
     def receive(self, commands: list[m.Command]) -> None:
         """Hand commands to the threads that run them. Never blocks, since the socket's reader thread calls this."""

@@ -281,6 +281,8 @@ class Heartbeat(_Message, frozen=True):
     """Since this engine started."""
     encoded_images: int = 0
     """Likewise."""
+    active_tokens: int = 0
+    """How much of the KV cache running requests hold. The rest can be freed at once."""
 
 
 class Score(msgspec.Struct, array_like=True, frozen=True):

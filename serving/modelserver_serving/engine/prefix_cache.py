@@ -73,6 +73,10 @@ class PrefixCache:
     def free_cells(self) -> int:
         return len(self._free_cells)
 
+    def count_active_cells(self) -> int:
+        """Count the cells that running jobs hold. Another thread may call this: it only copies lists and reads them."""
+        return self._count_pinned_cells(None)
+
     def match(self, tokens: list[int], limit: int, scope: str) -> PrefixMatch:
         """Find the sequence in `scope` from which the most of the first `limit` tokens can be reused."""
         source = None
@@ -178,7 +182,7 @@ class PrefixCache:
     def _count_pinned_cells(self, keep: CachedSequence | None) -> int:
         """Count the cells that eviction cannot free."""
         pinned = set(keep.cells) if keep else set()
-        for sequence in self._active:
+        for sequence in list(self._active):
             pinned.update(sequence.cells)
         return len(pinned)
 

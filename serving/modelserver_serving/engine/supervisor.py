@@ -51,6 +51,7 @@ class Supervisor:
         self.ran_out_of_memory = asyncio.Event()
         self.restarts = 0
         self.cached_tokens = 0
+        self.active_tokens = 0
         """How much of the KV cache was in use at the last heartbeat."""
         self.parked_tokens = 0
         self.restored_tokens = 0
@@ -238,6 +239,7 @@ class Supervisor:
             elif isinstance(report, m.Heartbeat):
                 self._watchdog.record_heartbeat(report.step)
                 self.cached_tokens = report.cached_tokens
+                self.active_tokens = report.active_tokens
                 self.parked_tokens = report.parked_tokens
                 self.restored_tokens = report.restored_tokens
                 self.encoded_images = report.encoded_images

@@ -36,13 +36,13 @@ async def test_gateway_waits_for_the_peer_secret_keeps_it_and_follows_its_replac
 
         api.put(secret(b"first"))
         await until(is_ready.is_set)
-        assert await credential_sent() == credential_for(b"first", "open")
+        assert await credential_sent() == credential_for(b"first", "default/open", "open")
 
         api.start_outage()
         await until(lambda: f"{SECRET_NAME}: Not now" in caplog.text)
-        assert await credential_sent() == credential_for(b"first", "open")
+        assert await credential_sent() == credential_for(b"first", "default/open", "open")
 
         api.put(secret(b"second"))
         api.end_outage()
         await until(lambda: "has been replaced" in caplog.text)
-        assert await credential_sent() == credential_for(b"second", "open")
+        assert await credential_sent() == credential_for(b"second", "default/open", "open")

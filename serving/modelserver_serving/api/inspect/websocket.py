@@ -78,6 +78,7 @@ async def _answer(socket: WebSocket, message: bytes) -> None:
     connection = context_of(socket.scope)
     context = RequestContext(connection.app, connection.path, connection.sender)
     context.route_label = Route.GENERATE_WEBSOCKET.path
+    context.spans.start(Route.GENERATE_WEBSOCKET.path, context.model.name, socket.headers)
     context.is_judged = True
     context.outcome = "client_left"  # A disconnect cancels this task, which leaves the outcome as it is.
     context.app.requests_begun += 1

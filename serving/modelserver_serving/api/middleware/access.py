@@ -15,7 +15,15 @@ from modelserver_serving.api.access_log import PROBE_PATHS
 from modelserver_serving.api.errors import error_response
 from modelserver_serving.api.request_context import context_of
 
-OPEN_PATHS = (*PROBE_PATHS, Route.DESCRIBE.path, "/docs", "/redoc", "/openapi.json")
+OPEN_PATHS = (
+    *PROBE_PATHS,
+    Route.WEIGHTS.path,
+    Route.WEIGHTS_FILE.path,
+    Route.DESCRIBE.path,
+    "/docs",
+    "/redoc",
+    "/openapi.json",
+)
 """The paths that need no API key."""
 
 
