@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any, Literal, NamedTuple
 
 from modelserver_cli.terminal.output import strip_control_characters
@@ -11,6 +12,8 @@ State = Literal["well", "working", "failing"]
 
 _EXIT_FAILING = 1
 _EXIT_NOT_READY_YET = 3
+# Longer than a change of the operator's leader takes.
+_UNSEEN_SECONDS = 30
 
 # For these reasons of the Degraded condition, the pods' logs say more than the resource does.
 _REASONS_WITH_LOGS = ("ContainerFailed", "EngineCrashed", "EngineHung", "LoadFailed", "UpstreamUnavailable")
@@ -55,11 +58,17 @@ class _Assessment(NamedTuple):
     advice: list[str]
 
 
-def explain(resource: dict[str, Any]) -> Explanation:
-    """Explain a ModelServer as the API server returns it."""
+def explain(resource: dict[str, Any], now: float = 0) -> Explanation:
+    """Explain a ModelServer as the API server returns it. `now` is in seconds since the epoch."""
     metadata = resource["metadata"]
     status = resource.get("status", {})
-    if status.get("observedGeneration") == metadata["generation"]:
+    if "deletionTimestamp" in metadata:
+        advice = f"It waits for its finalizers: {', '.join(metadata.get('finalizers', ()))}."
+        assessment = _Assessment("working", "Deleting", "is being deleted.", [advice])
+    elif status.get("phase") == "Unseen" and now > _created_at(metadata) + _UNSEEN_SECONDS:
+        advice = f"Check that the operator runs, and that the chart's watchNamespaces allows {metadata['namespace']}."
+        assessment = _Assessment("failing", "Unseen", "has never been seen by an operator.", [advice])
+    elif status.get("observedGeneration") == metadata["generation"]:
         assessment = _assess(metadata["namespace"], metadata["name"], status)
     else:
         assessment = _not_reconciled_yet(metadata["namespace"])
@@ -90,6 +99,10 @@ def exit_code(explanations: Iterable[Explanation]) -> int:
     if "working" in states:
         return _EXIT_NOT_READY_YET
     return 0
+
+
+def _created_at(metadata: dict[str, Any]) -> float:
+    return datetime.fromisoformat(metadata["creationTimestamp"]).timestamp()
 
 
 def _not_reconciled_yet(namespace: str) -> _Assessment:
@@ -135,6 +148,9 @@ def _assess(namespace: str, name: str, status: dict[str, Any]) -> _Assessment:
     if ready["reason"] != "ScaledToZero":
         stage = _STARTUP_STAGES.get(ready["reason"], "is starting")
         return _Assessment("working", ready["reason"], f"{stage}{download}.", notes)
+
+    if progressing["reason"] == "RollingOut":
+        return _Assessment("working", "RollingOut", "is not done yet.", [progressing["message"]])
 
     if "autoscaling" in status:
         return _Assessment("well", "ScaledToZero", f"sleeps. A request to {status['url']} wakes it.", notes)

@@ -14,7 +14,7 @@ from modelserver_core.spec.reference import ClaimReference
 from modelserver_core.spec.resource import Spec
 from modelserver_core.spec.status import AdapterStatus, Problem
 from modelserver_operator.manifests import volumes
-from modelserver_operator.manifests.child import build_child
+from modelserver_operator.manifests.child import annotate_pod, build_child
 from modelserver_operator.state.claims import missing_claim_problem
 from modelserver_operator.state.objects import REVISION_ANNOTATION, Object, annotation
 from modelserver_operator.state.observed import Observed
@@ -90,9 +90,7 @@ def _wanted(adapter: Adapter, observed: Observed, spec: Spec, stored: AdapterLis
 
 def _nudge(pod: Object, now: float) -> Object:
     """Build a change to a pod. The kubelet then updates its volumes at once, and not within a minute or two."""
-    metadata = {name: pod["metadata"][name] for name in ("namespace", "name", "uid")}
-    metadata["annotations"] = {_NUDGE_ANNOTATION: str(int(now // _NUDGE_SECONDS))}
-    return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata}
+    return annotate_pod(pod, {_NUDGE_ANNOTATION: str(int(now // _NUDGE_SECONDS))})
 
 
 def _known_problem(adapter: Adapter, observed: Observed, spec: Spec, resolution: Resolution | None) -> Problem | None:

@@ -9,9 +9,10 @@ from modelserver_core.spec.status import ModelServerError, Problem, Sizing
 from modelserver_operator.adapters import AdapterPlan, plan_adapters
 from modelserver_operator.manifests import drift, resolve_job, shard_workers, volumes
 from modelserver_operator.manifests.canary import build_canary_deployment, build_canary_service
-from modelserver_operator.manifests.deletion_costs import set_deletion_costs
 from modelserver_operator.manifests.deployment import build_deployment
 from modelserver_operator.manifests.disruption_budget import build_disruption_budget
+from modelserver_operator.manifests.inference_pool import build_inference_pool
+from modelserver_operator.manifests.pod_annotations import allow_node_scale_down, set_deletion_costs
 from modelserver_operator.manifests.service import build_service
 from modelserver_operator.manifests.wake_endpoints import build_wake_slice
 from modelserver_operator.rollout import remediation, revisions, stages, strategy, verdicts
@@ -42,6 +43,8 @@ class Plan:
     """What keeps the spec from being carried out."""
     job: Object | None = None
     """The resolve Job, while the plan is waiting for it."""
+    is_resolve_queued: bool = False
+    """Whether the resolve Job has to wait for a slot."""
     rollout: RolloutState = field(default_factory=RolloutState)
     target_revision_id: str | None = None
     """The revision that the spec asks for."""
@@ -93,6 +96,7 @@ def make_plan(observed: Observed, spec: Spec, settings: Settings) -> Plan:
     missing_claim = missing_claim_problem({name: claims[name] for name in volumes.claim_names(observed.key.name, spec)})
     plan = Plan(spec, blocking_problem=missing_claim, rollout=rollout, adapters=adapters)
     plan = plan.with_changes(*pairs, *adapters.objects)
+    plan = _plan_inference_pool(plan, observed, spec)
     plan = _plan_resolve_job(plan, observed, spec, settings, resolution, attempt_hash)
     desired = None
     if resolution and not plan.blocking_problem:
@@ -126,16 +130,30 @@ def _load_history(observed: Observed, spec: Spec, intent_hash: str) -> History:
     return history
 
 
+def _plan_inference_pool(plan: Plan, observed: Observed, spec: Spec) -> Plan:
+    if not observed.serves_inference_pools:
+        return plan
+    pool = build_inference_pool(observed.resource, spec.inference_pool) if spec.inference_pool else None
+    return _sync_optional(plan, observed, pool, observed.inference_pool)
+
+
 def _plan_resolve_job(
     plan: Plan, observed: Observed, spec: Spec, settings: Settings, resolution: Resolution | None, attempt_hash: str
 ) -> Plan:
-    """Run the resolve Job if the spec needs one, and remove every other Job."""
+    """Run the resolve Job if the spec needs one, and remove every other Job.
+
+    It runs even for a model with no replicas, so that a fault shows now and not when the model is needed.
+    """
     jobs = observed.owned(observed.jobs)
-    if resolution or plan.blocking_problem or not spec.replicas or plan.rollout.is_spec_rejected:
+    if stored := observed.stored_revision(resolve_job.resolution_name(observed.resource, spec)):
+        plan = plan.with_changes((resolve_job.with_current_metadata(observed.resource, stored), stored))
+    if resolution or plan.blocking_problem or plan.rollout.is_spec_rejected:
         return plan.with_removals(*jobs)
     desired = resolve_job.build_job(observed, spec, settings)
     live = next((job for job in jobs if job["metadata"]["name"] == desired["metadata"]["name"]), None)
     plan = plan.with_removals(*(job for job in jobs if job is not live))
+    if live is None and not spec.replicas and not observed.may_resolve:
+        return replace(plan, is_resolve_queued=True)
     if live is None:
         return replace(plan.with_changes((desired, None)), job=desired)
     return _follow_resolve_job(plan, observed, spec, live, attempt_hash)
@@ -246,8 +264,10 @@ def _plan_deployment(plan: Plan, observed: Observed, spec: Spec, replicas: int) 
     if history.behind_service is None:
         return _sync_optional(plan, observed, None, observed.deployment)
     update_strategy = strategy.choose_update_strategy(history, observed, spec)
-    deployment = build_deployment(observed.resource, replicas, history.behind_service.pods.template, update_strategy)
-    return plan.with_changes(*set_deletion_costs(observed, replicas), (deployment, observed.deployment))
+    template = history.behind_service.pods.template
+    deployment = build_deployment(observed.resource, replicas, template, update_strategy)
+    annotations = [*set_deletion_costs(observed, replicas), *allow_node_scale_down(observed, template, replicas)]
+    return plan.with_changes(*annotations, (deployment, observed.deployment))
 
 
 def _plan_canary(plan: Plan, observed: Observed, replicas: int) -> Plan:

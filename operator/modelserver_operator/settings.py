@@ -29,5 +29,13 @@ class Settings(Schema):
     wake_ports: dict[str, list[int]] = Field(default_factory=dict)
     """The first and the last wake port of each namespace that has a range of its own. `*` stands for all others."""
     has_gateway: bool = False
+    waits_for_gateway: bool = False
+    """Whether the leader is ready only once it has reached a gateway pod."""
+    architectures: list[str] = Field(default_factory=lambda: ["amd64"], min_length=1)
+    """Those for which the serving image exists."""
+    is_autopilot: bool = False
+    """Not from the chart: the operator finds out whether the cluster is GKE Autopilot."""
+    is_openshift: bool | None = None
+    """Whether the cluster chooses each pod's user and group. With None, the operator finds out."""
     peer_secret: bytes = Field(default=b"", repr=False)
     """Not from the chart: the operator reads it from its Secret when it starts to lead."""

@@ -1,12 +1,8 @@
 """Computes a ModelServer's status from its observed state and its plan. Pure."""
 
-from typing import NamedTuple
-
 from modelserver_core import names
-from modelserver_core.spec.resource import Spec
 from modelserver_core.spec.status import (
     AutoscalingStatus,
-    Condition,
     DownloadStatus,
     Phase,
     Problem,
@@ -14,13 +10,15 @@ from modelserver_core.spec.status import (
     RolloutStatus,
     Status,
 )
-from modelserver_operator.manifests import volumes
 from modelserver_operator.plan import Plan
 from modelserver_operator.rollout import summary
 from modelserver_operator.rollout.revision_problems import job_problem, revision_problem
 from modelserver_operator.settings import Settings
+from modelserver_operator.spec_warnings import spec_warnings
 from modelserver_operator.state.auth import auth_problem
-from modelserver_operator.state.objects import Object, condition, format_time
+from modelserver_operator.state.conditions import ConditionValue, build_condition, degraded_value, outcome_conditions
+from modelserver_operator.state.kstatus import Outcome, has_waited_for, outcome_of_problem
+from modelserver_operator.state.objects import Object, is_owned
 from modelserver_operator.state.observed import Observed
 from modelserver_operator.state.pods import Stage, is_ready, stage_of
 from modelserver_operator.state.shards import shard_placement
@@ -41,14 +39,6 @@ _UPGRADE_MESSAGES = {
 }
 
 
-class _ConditionValue(NamedTuple):
-    """A condition without its type and timestamps."""
-
-    is_true: bool
-    reason: str
-    message: str
-
-
 def make_status(observed: Observed, plan: Plan, apply_problem: Problem | None, settings: Settings) -> Status:
     """Compute the status. `apply_problem` is why one of the plan's objects could not be written."""
     problem = plan.blocking_problem or apply_problem or _job_or_pod_problem(observed, plan)
@@ -58,18 +48,21 @@ def make_status(observed: Observed, plan: Plan, apply_problem: Problem | None, s
     phase, ready = _phase_and_readiness(observed, plan, problem, is_degraded=needs_attention is not None)
     service_name = names.child_name(observed.key.name)
     last_good = plan.rollout.history.last_good
-    warnings = _autoscaling_warnings(observed, plan.spec, settings) if plan.spec else []
+    warnings = spec_warnings(observed, plan.spec, settings) if plan.spec else []
     scaling = observed.scaling
     rollout = summary.rollout_status(plan.rollout, observed, plan.spec) if plan.spec else None
+    progressing = _progressing(observed, plan, rollout, degradation)
+    obstacle = _rollback_problem(plan) or plan.blocking_problem or apply_problem or _problem_of_spec(observed, plan)
     conditions = [
-        _build_condition(observed, "Ready", ready),
-        _build_condition(observed, "Progressing", _progressing(observed, plan, rollout, degradation)),
-        _build_condition(observed, "Degraded", _degraded(needs_attention)),
+        build_condition(observed, "Ready", ready),
+        build_condition(observed, "Progressing", progressing),
+        build_condition(observed, "Degraded", degraded_value(needs_attention)),
+        *outcome_conditions(observed, _outcome(observed, plan, progressing, obstacle)),
     ]
     if unenforced := auth_problem(observed):
         # The Degraded condition is left alone: it would hide the cause, and make a sound rollout look failed.
-        value = _ConditionValue(True, "OldPodsServe", unenforced.message)
-        conditions.insert(0, _build_condition(observed, unenforced.reason, value))
+        value = ConditionValue(True, "OldPodsServe", unenforced.message)
+        conditions.insert(0, build_condition(observed, unenforced.reason, value))
         warnings.insert(0, unenforced)
         phase = "Degraded"
     return Status(
@@ -84,6 +77,7 @@ def make_status(observed: Observed, plan: Plan, apply_problem: Problem | None, s
         rollout=rollout,
         replicas=len(observed.service_pods),
         ready_replicas=_count_ready(observed.service_pods),
+        readiness=f"{_count_ready(observed.service_pods)}/{_desired_replicas(plan)}",
         selector=f"{names.NAME_LABEL}={service_name}",
         resolved=_resolved(plan),
         sizing=plan.sizing,
@@ -91,7 +85,63 @@ def make_status(observed: Observed, plan: Plan, apply_problem: Problem | None, s
         shards=shard_placement(observed) or None,
         download=_download(observed, plan),
         autoscaling=AutoscalingStatus(replicas=scaling.replicas, wake_port=scaling.wake_port) if scaling else None,
+        inference_pool=_inference_pool_name(observed, plan),
+        adopted_from=observed.resource.get("status", {}).get("adoptedFrom"),
     )
+
+
+def make_deleting_status(observed: Observed) -> Status:
+    """Compute the status of a ModelServer whose deletion a finalizer holds up."""
+    metadata = observed.resource["metadata"]
+    ready = _count_ready(observed.service_pods)
+    message = f"It is being deleted, and waits for its finalizers: {', '.join(metadata.get('finalizers', ()))}."
+    conditions = [
+        build_condition(observed, "Ready", ConditionValue(ready > 0, "Deleting", message)),
+        build_condition(observed, "Progressing", ConditionValue(True, "Deleting", message)),
+        build_condition(observed, "Degraded", degraded_value(None)),
+        *outcome_conditions(observed, Outcome("Reconciling", "Deleting", message)),
+    ]
+    stored = observed.resource.get("status", {})
+    return Status(
+        observed_generation=metadata["generation"],
+        phase="Terminating",
+        conditions=conditions,
+        url=stored.get("url"),
+        replicas=len(observed.service_pods),
+        ready_replicas=ready,
+        readiness=f"{ready}/0",
+        selector=stored.get("selector"),
+        adopted_from=stored.get("adoptedFrom"),
+    )
+
+
+def _outcome(observed: Observed, plan: Plan, progressing: ConditionValue, obstacle: Problem | None) -> Outcome:
+    is_overdue = plan.spec is not None and has_waited_for(observed, plan.spec.rollout.deadline_seconds)
+    if plan.is_paused:
+        return Outcome("Reconciling", progressing.reason, progressing.message)
+    if obstacle:
+        return outcome_of_problem(obstacle, is_overdue)
+    if progressing.is_true:
+        return Outcome("Reconciling", progressing.reason, progressing.message)
+    if plan.job or plan.is_resolve_queued or not _is_up_to_date(observed, plan):
+        return Outcome("Reconciling", "RollingOut", "Pods of an earlier spec have a problem, and are being replaced.")
+    for adapter in plan.adapters.statuses:
+        if adapter.reason:
+            cause = Problem.of(adapter.reason, f"The adapter {adapter.name} has failed. {adapter.message}")
+            return outcome_of_problem(cause, is_overdue)
+        if adapter.state == "Loading":
+            return Outcome("Reconciling", "LoadingAdapters", f"The adapter {adapter.name} is being loaded.")
+    return Outcome("Reconciled", progressing.reason, progressing.message)
+
+
+def _inference_pool_name(observed: Observed, plan: Plan) -> str | None:
+    """Return the pool's name for as long as one may exist. Pools are not watched, so this is how one is remembered."""
+    if plan.spec is None:
+        stored: str | None = observed.resource.get("status", {}).get("inferencePool")
+        return stored
+    exists = observed.inference_pool is not None and is_owned(observed.inference_pool, observed.resource)
+    is_wanted = plan.spec.inference_pool is not None and observed.serves_inference_pools
+    return names.child_name(observed.key.name) if exists or is_wanted else None
 
 
 def _job_or_pod_problem(observed: Observed, plan: Plan) -> Problem | None:
@@ -103,6 +153,18 @@ def _job_or_pod_problem(observed: Observed, plan: Plan) -> Problem | None:
     if problem is None and behind_service and behind_service is not plan.running:
         return revision_problem(observed, behind_service)
     return problem
+
+
+def _problem_of_spec(observed: Observed, plan: Plan) -> Problem | None:
+    """Leave out the problems of an earlier spec's pods, which this spec may be the fix for."""
+    if plan.job:
+        return job_problem(observed, plan.job)
+    if plan.running is None or plan.running.id != plan.target_revision_id:
+        return None
+    # A model whose replicas all run the spec has got where it should, whatever happened to a pod on the way.
+    if _is_up_to_date(observed, plan):
+        return None
+    return summary.check_failure_or_obstacle(plan.rollout, observed) or revision_problem(observed, plan.running)
 
 
 def _is_resolving_first_model(plan: Plan) -> bool:
@@ -120,35 +182,35 @@ def _rollback_problem(plan: Plan) -> Problem | None:
 
 def _phase_and_readiness(
     observed: Observed, plan: Plan, problem: Problem | None, is_degraded: bool
-) -> tuple[Phase, _ConditionValue]:
+) -> tuple[Phase, ConditionValue]:
     desired = _desired_replicas(plan)
     ready = _count_ready(observed.service_pods)
     if ready and desired:
-        serving = _ConditionValue(True, "Serving", f"{ready} of {desired} replicas answer.")
+        serving = ConditionValue(True, "Serving", f"{min(ready, desired)} of {desired} replicas answer.")
         return "Degraded" if is_degraded else "Ready", serving
     if problem:
         phase: Phase = "Pending" if problem.reason in _PENDING_REASONS else "Failed"
-        return phase, _ConditionValue(False, problem.reason, problem.message)
+        return phase, ConditionValue(False, problem.reason, problem.message)
     if not desired:
         message = "A request will wake it." if observed.scaling else "spec.replicas is 0."
-        return "Sleeping", _ConditionValue(False, "ScaledToZero", message)
+        return "Sleeping", ConditionValue(False, "ScaledToZero", message)
 
     if plan.rollout.check_run:
-        return "Loading", _ConditionValue(False, "Checking", "The model is running spec.rollout.checks.")
+        return "Loading", ConditionValue(False, "Checking", "The model is running spec.rollout.checks.")
 
     stages = [stage_of(pod) for pod in _current_pods(observed, plan)]
     awaits_resolution = plan.job is not None or plan.running is None
     if _is_resolving_first_model(plan) or (awaits_resolution and not stages):
-        return "Pending", _ConditionValue(False, "Resolving", "A Job is reading the model's headers.")
+        return "Pending", ConditionValue(False, "Resolving", "A Job is reading the model's headers.")
     furthest: Stage = next((stage for stage in _STAGE_MESSAGES if stage in stages), "Pending")
-    return furthest, _ConditionValue(False, furthest, _STAGE_MESSAGES[furthest])
+    return furthest, ConditionValue(False, furthest, _STAGE_MESSAGES[furthest])
 
 
 def _progressing(
     observed: Observed, plan: Plan, rollout: RolloutStatus | None, degradation: Problem | None
-) -> _ConditionValue:
+) -> ConditionValue:
     reason, message = _progress(observed, plan, rollout, degradation)
-    return _ConditionValue(reason in _PROGRESSING_REASONS, reason, message)
+    return ConditionValue(reason in _PROGRESSING_REASONS, reason, message)
 
 
 def _progress(
@@ -162,57 +224,29 @@ def _progress(
     desired = _desired_replicas(plan)
     if desired and rollout and plan.spec and (stage := summary.describe_progress(rollout, plan.spec)):
         return stage
-    promoted = [pod for pod in _current_pods(observed, plan) if not observed.is_canary(pod)]
-    # Until the spec has a revision, no pod runs it.
-    updated = _count_ready(promoted) if plan.target_revision_id else 0
-    if not updated == len(observed.pods) == desired:
+    if not desired and (plan.job or plan.is_resolve_queued):
+        return "RollingOut", "It has no replicas, and a Job checks that the model can be found and served."
+    if not _is_up_to_date(observed, plan):
+        updated = _count_updated(observed, plan)
+        if not desired:
+            return "RollingOut", "It is scaling to zero, and its pods are stopping."
+        if updated > desired:
+            return "RollingOut", f"It is scaling down from {updated} replicas to {desired}."
         return "RollingOut", f"{updated} of {desired} replicas are ready with the current spec."
     if delay := plan.rollout.upgrade_delay:
         return delay, _UPGRADE_MESSAGES[delay]
     return "UpToDate", "Every replica runs the current spec."
 
 
-def _degraded(degradation: Problem | None) -> _ConditionValue:
-    if degradation:
-        return _ConditionValue(True, degradation.reason, degradation.message)
-    return _ConditionValue(False, "Healthy", "Nothing needs attention.")
+def _is_up_to_date(observed: Observed, plan: Plan) -> bool:
+    """Return whether the model has exactly the wanted pods, all ready and running the spec."""
+    return _count_updated(observed, plan) == len(observed.pods) == _desired_replicas(plan)
 
 
-def _build_condition(observed: Observed, condition_type: str, value: _ConditionValue) -> Condition:
-    previous = condition(observed.resource, condition_type)
-    is_unchanged = previous.get("status") == str(value.is_true)
-    return Condition(
-        type=condition_type,
-        status="True" if value.is_true else "False",
-        reason=value.reason,
-        message=value.message,
-        last_transition_time=previous["lastTransitionTime"] if is_unchanged else format_time(observed.now),
-        observed_generation=observed.resource["metadata"]["generation"],
-    )
-
-
-def _autoscaling_warnings(observed: Observed, spec: Spec, settings: Settings) -> list[Problem]:
-    """Return the ways in which `spec.autoscaling` probably does not work as the user intends."""
-    if spec.autoscaling is None:
-        return []
-    if observed.scaling is None:
-        message = "A HorizontalPodAutoscaler sets spec.replicas, so spec.autoscaling does nothing: remove one of them."
-        return [Problem.of("ExternalAutoscaler", message)]
-    warnings = []
-    if observed.scaling.is_load_unknown:
-        message = (
-            "A pod does not tell its load, so none is removed: let the operator's namespace reach port "
-            f"{names.PORT} of the model's pods, which must be of this release."
-        )
-        warnings.append(Problem.of("LoadUnknown", message))
-    may_sleep = spec.autoscaling.min_replicas == 0
-    if may_sleep and not observed.scaling.gateway_addresses:
-        message = "No gateway is there to wake this model, so it is not put to sleep: see the chart's gateway.enabled."
-        warnings.append(Problem.of("NoGateway", message))
-    if may_sleep and not volumes.weights_outlive_pods(spec, settings):
-        message = "Each waking downloads the weights again: set spec.storage, or the chart's nodeCache.enabled."
-        warnings.append(Problem.of("NoLastingCache", message))
-    return warnings
+def _count_updated(observed: Observed, plan: Plan) -> int:
+    if plan.target_revision_id is None:  # Until the spec has a revision, no pod runs it.
+        return 0
+    return _count_ready([pod for pod in _current_pods(observed, plan) if not observed.is_canary(pod)])
 
 
 def _resolved(plan: Plan) -> Resolved | None:

@@ -37,6 +37,7 @@ _SINGLE_FIELDS = {
     "NetworkPolicy": "network_policy",
     "EndpointSlice": "wake_slice",
     "ConfigMap": "adapter_list",
+    "InferencePool": "inference_pool",
 }
 _CANARY = names.canary_name("test")
 
@@ -56,9 +57,10 @@ def resolved(**spec):
 
 def running(*pod_statuses, **spec):
     """Return the state once the planned objects exist and have pods with these statuses, named "0", "1" and so on."""
+    spec_of_any = {"template": {"metadata": {}}}
     replica_sets = [
-        {"metadata": {"uid": "rs", **owned_by("deployment")}},
-        {"metadata": {"uid": "canary rs", **owned_by("canary_deployment")}},
+        {"metadata": {"uid": "rs", **owned_by("deployment")}, "spec": spec_of_any},
+        {"metadata": {"uid": "canary rs", **owned_by("canary_deployment")}, "spec": spec_of_any},
     ]
     observed = replace(reconciled(resolved(**spec)), replica_sets=replica_sets)
     for index, status in enumerate(pod_statuses):
@@ -85,6 +87,8 @@ def reconciled(observed, seconds=0, **settings):
     observed = replace(observed, now=observed.now + seconds)
     plan = plan_for(observed, **settings)
     for item in copy.deepcopy(plan.changes):
+        if item["kind"] == "Pod":
+            item = _annotated_pod(observed, item)
         item["metadata"].setdefault("uid", _field_of(item["kind"], item["metadata"]["name"]))
         observed = _with_object(observed, item)
     for item in plan.removals:
@@ -160,6 +164,12 @@ def crashed(restarts, reason="EngineCrashed", state="waiting"):
 def claim(access_mode):
     spec = {"accessModes": [access_mode], "resources": {"requests": {"storage": "9Gi"}}}
     return {"metadata": {"uid": "c"}, "spec": spec}
+
+
+def _annotated_pod(observed, patch):
+    [pod] = [pod for pod in observed.labelled_pods if pod["metadata"]["name"] == patch["metadata"]["name"]]
+    annotations = pod["metadata"]["annotations"] | patch["metadata"]["annotations"]
+    return pod | {"metadata": pod["metadata"] | {"annotations": annotations}}
 
 
 def _field_of(kind, name):

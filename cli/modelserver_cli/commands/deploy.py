@@ -23,6 +23,7 @@ _GRACE_SECONDS = {
     "UpstreamUnavailable": 15,
     "AdapterFailed": 45,
     "ImageUnavailable": 45,
+    "RateLimited": 45,
     "Unreachable": 45,
     "Unseen": 45,
     "ClaimNotShareable": 300,
@@ -36,7 +37,7 @@ def manifest_to_apply(resource: ModelServer, namespace: str | None) -> dict[str,
     """Return the manifest for `kubectl apply`. If it came from `kubectl get`, the API server's fields are dropped."""
     if isinstance(resource.spec.reference, PathReference) and not resource.spec.pod.volume_mounts:
         raise ModelServerError(
-            "InvalidSpec", f"Pods cannot see {resource.spec.model}: use pvc://, s3://, oci:// or an address."
+            "InvalidSpec", f"Pods cannot see {resource.spec.model}: use pvc://, oci://, a bucket or an address."
         )
     given = resource.as_given()
     metadata = {field: given["metadata"][field] for field in _METADATA_TO_APPLY if field in given["metadata"]}

@@ -14,12 +14,13 @@ from modelserver_cli.manifests import read_manifest
 from modelserver_cli.terminal.progress import LoggedProgress
 from modelserver_core import names
 from modelserver_core.process.logs import configure_logging
+from modelserver_core.protocol.siblings import Siblings
 from modelserver_core.sizing.resolution import Resolution
 from modelserver_core.spec.resource import ModelServer
 from modelserver_core.spec.status import ModelServerError, Problem, Resolved
 from modelserver_serving.serve_options import ServeOptions
 from modelserver_serving.startup import serve
-from modelserver_serving.weights.obtain import obtain, reopen
+from modelserver_serving.weights.obtain import obtain, offer_to_siblings, reopen
 
 _MANIFEST = Path(names.MANIFEST_FILE)
 _CACHE = Path(names.CACHE_FOLDER)
@@ -46,7 +47,12 @@ def fetch_weights() -> None:
         configure_logging(resource.spec.log_level, json_by_default=True)
         os.umask(0)  # Pods that share a cache may run as different users.
         progress = LoggedProgress(for_operator=True)
-        weights = obtain(resource.spec.for_weights, _CACHE, progress, pinned_version(resource), prunes=True)
+        siblings = None
+        if token := os.environ.get(names.SIBLING_TOKEN_VARIABLE):
+            service = f"{names.child_name(resource.metadata.name)}.{resource.metadata.namespace}.svc"
+            siblings = Siblings(f"http://{service}", token)
+        pin = pinned_version(resource)
+        weights = obtain(resource.spec.for_weights, _CACHE, progress, pin, prunes=True, siblings=siblings)
         if resource.spec.sidecar:
             _link_weights_for_sidecar(weights.path)
 
@@ -66,6 +72,9 @@ def serve_model() -> None:
 
             worker_service = names.group_name(resource.metadata.name, os.environ[names.POD_UID_VARIABLE])
             find_workers = shard_group.by_name(worker_service)
+        shared_weights = None
+        if token := os.environ.pop(names.SIBLING_TOKEN_VARIABLE, None):  # The engine has no use for it.
+            shared_weights = offer_to_siblings(spec.for_weights, _CACHE, pinned_version(resource), token)
         options = ServeOptions(
             listener,
             Path(names.KEYS_FOLDER) if spec.auth else None,
@@ -73,6 +82,7 @@ def serve_model() -> None:
             secrets=Path(names.SECRETS_FOLDER),
             find_workers=find_workers,
             read_adapters=read_adapters if Path(names.ADAPTER_SYNC_FOLDER).exists() else None,
+            shared_weights=shared_weights,
             on_failure=_write_termination_message,
         )
         serve(resource, options, lambda: reopen(spec.for_weights, _CACHE, pinned_version(resource), must_verify))

@@ -58,7 +58,7 @@ async def _run(resources: list[ModelServer], listener: socket.socket, substitute
         manifest = _local_manifest(resource, threads, has_api_keys=substitutes.api_keys is not None)
         model = catalog.put(ModelFacts.of(manifest))
         local_resource = ModelServer.model_validate(manifest)
-        credential = credential_for(gateway.peer_secret, manifest["metadata"]["uid"])
+        credential = credential_for(gateway.peer_secret, model.facts.id, model.facts.identity)
         for _ in range(local_resource.spec.replicas):
             replicas.append(LocalReplica(local_resource, model, gateway.session, substitutes.as_flags(), credential))
 

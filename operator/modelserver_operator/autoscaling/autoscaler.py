@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 import aiohttp
@@ -17,6 +17,7 @@ from modelserver_operator.autoscaling.gateways import GatewayMonitor
 from modelserver_operator.autoscaling.policy import LoadSample, ScalingPolicy
 from modelserver_operator.autoscaling.wake_ports import WakePorts
 from modelserver_operator.kube.pod_load import fetch_load
+from modelserver_operator.kube.work_queue import Enqueue, Priority
 from modelserver_operator.settings import Settings
 from modelserver_operator.state.objects import Key, Object
 from modelserver_operator.state.observed import Observed, ScalingState
@@ -49,9 +50,7 @@ class _TrackedModel:
 class Autoscaler:
     """Decides the replicas of every model with `spec.autoscaling`. The reconcile then applies that number."""
 
-    def __init__(
-        self, client: KubeClient, cache: InformerCache, settings: Settings, enqueue: Callable[[Key], None]
-    ) -> None:
+    def __init__(self, client: KubeClient, cache: InformerCache, settings: Settings, enqueue: Enqueue) -> None:
         self._settings = settings
         self._enqueue = enqueue
         self._session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
@@ -62,9 +61,9 @@ class Autoscaler:
     def track(self, observed: Observed, rules: Autoscaling) -> ScalingState:
         """Start or go on autoscaling a model with its present pods and rules, and return the current decision."""
         key = observed.key
-        token = internal.peer_token(observed.resource["metadata"]["uid"])
+        token = internal.peer_token(internal.identity_of(observed.resource))
         model = self._models.get(key)
-        if model is None or model.token != token:  # Another token means that the ModelServer was recreated.
+        if model is None or model.token != token:  # Another token means that the ModelServer is a new one.
             model = _TrackedModel(rules, token, ScalingPolicy(_initial_replicas(observed), time.monotonic()))
             self._models[key] = model
         model.rules = rules
@@ -84,6 +83,10 @@ class Autoscaler:
             gateway_addresses=self._gateways.ready_addresses,
         )
 
+    @property
+    def reaches_gateway(self) -> bool:
+        return self._gateways.is_connected
+
     def forget(self, key: Key) -> None:
         self._models.pop(key, None)
         self._wake_ports.release(key)
@@ -92,6 +95,8 @@ class Autoscaler:
         """Poll every model until cancelled."""
         for tick in itertools.count():
             for key, model in self._models.items():
+                if not model.ready_pods and not model.policy.replicas:
+                    continue  # It sleeps, as most of a large fleet does, until a gateway reports a request.
                 if not model.ready_pods:
                     self._decide(key, model, LoadSample(has_no_ready_pod=True))
                 elif model.poll_task is None or model.poll_task.done():
@@ -108,7 +113,7 @@ class Autoscaler:
         await self._gateways.refresh()
         if self._gateways.ready_addresses != addresses_before:
             for key in self._wake_ports.by_model:
-                self._enqueue(key)
+                self._enqueue(key, Priority.BACKGROUND)
 
     def _on_waiting_request(self, key: Key) -> None:
         model = self._models.get(key)
@@ -128,7 +133,7 @@ class Autoscaler:
         is_load_unknown = started_at > model.all_reported_at + _LOAD_UNKNOWN_SECONDS
         if is_load_unknown != model.is_load_unknown:
             model.is_load_unknown = is_load_unknown
-            self._enqueue(key)
+            self._enqueue(key, Priority.NORMAL)
 
         sample = LoadSample(
             requests=sum(load.requests for load in model.loads.values()),
@@ -151,7 +156,7 @@ class Autoscaler:
         may_sleep = self._gateways.is_connected and key in self._wake_ports.by_model and not model.is_starting_revision
         replicas_before = model.policy.replicas
         if model.policy.update(sample, model.rules, may_sleep, now) != replicas_before:
-            self._enqueue(key)
+            self._enqueue(key, Priority.URGENT)
 
 
 def _initial_replicas(observed: Observed) -> int:

@@ -21,6 +21,7 @@ class WakePorts:
         for resource in resources:
             if port := resource.get("status", {}).get("autoscaling", {}).get("wakePort"):
                 self.by_model[key_of(resource)] = port
+        self._taken = set(self.by_model.values())
 
     def allocate(self, key: Key) -> int | None:
         """Return the model's port, and choose one if it has none in its namespace's range. None if all are taken."""
@@ -28,14 +29,15 @@ class WakePorts:
         if key in self.by_model and self.by_model[key] in ports:
             return self.by_model[key]
         self.release(key)
-        taken = set(self.by_model.values())
         # Start from a hash, so that a port that has just been released is not the next to be taken.
         start = zlib.crc32("/".join(key).encode()) % len(ports)
         for port in itertools.chain(ports[start:], ports[:start]):
-            if port not in taken:
+            if port not in self._taken:
+                self._taken.add(port)
                 self.by_model[key] = port
                 return port
         return None
 
     def release(self, key: Key) -> None:
-        self.by_model.pop(key, None)
+        if key in self.by_model:
+            self._taken.discard(self.by_model.pop(key))

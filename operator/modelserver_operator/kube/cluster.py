@@ -13,22 +13,29 @@ from modelserver_core.kube.client import ApiError, KubeClient
 from modelserver_core.kube.objects import api_path, ref_of
 from modelserver_core.protocol import internal
 from modelserver_core.protocol.adapters import AdapterReport
+from modelserver_core.spec.resource import Spec
 from modelserver_core.spec.status import ModelServerError, Status
 from modelserver_operator.kube.pod_load import fetch_adapter_report, fetch_load
-from modelserver_operator.kube.watches import SELECTORS
+from modelserver_operator.kube.watches import SELECTORS, has_external_autoscaler, namespace_rules
+from modelserver_operator.manifests import inference_pool, volumes
+from modelserver_operator.manifests.child import owner_reference
 from modelserver_operator.manifests.drift import reclaim_managed_fields
 from modelserver_operator.manifests.shard_workers import network_policy_name
 from modelserver_operator.manifests.wake_endpoints import wake_slice_name
 from modelserver_operator.rollout.revisions import read_history
 from modelserver_operator.state import api_problems
+from modelserver_operator.state.events import Write, action_of
 from modelserver_operator.state.helper_labels import resolve_job_label, worker_label
+from modelserver_operator.state.namespace_limits import read_namespace_limits
 from modelserver_operator.state.objects import Key, Object, is_deleting, is_owned, key_of
 from modelserver_operator.state.observed import Observed
-from modelserver_operator.state.pods import is_ready, stage_of
+from modelserver_operator.state.pods import is_ready, is_unschedulable, stage_of
 
 _LOG_TIMEOUT_SECONDS = 2
 _MAX_PODS_WITH_LOGS = 8
 _MAX_JUDGED_PODS = 16
+_MAX_NODES = 16
+_GONE_STATUSES = (404, 409)
 _WORKER_KINDS = ("Service", "Deployment", "ReplicaSet", "Pod")
 
 
@@ -41,11 +48,7 @@ class Cluster:
         self._pod_session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
 
     def get_resource(self, key: Key) -> Object | None:
-        """Return the ModelServer, or None if it is gone or being deleted. Owner references then remove its objects."""
-        resource = self._cache.get(names.KIND, *key)
-        if resource is None or is_deleting(resource):
-            return None
-        return resource
+        return self._cache.get(names.KIND, *key)
 
     def observe_cached(self, resource: Object) -> Observed:
         """Return the part of a ModelServer's state that is in the informer cache."""
@@ -71,37 +74,66 @@ class Cluster:
             network_policy=cache.get("NetworkPolicy", namespace, network_policy_name(name)),
             adapter_list=cache.get("ConfigMap", namespace, names.adapter_list_name(name)),
             worker_objects=worker_objects,
+            namespace_limits=read_namespace_limits(
+                namespace_rules(cache, "LimitRange", namespace), namespace_rules(cache, "ResourceQuota", namespace)
+            ),
             now=time.time(),
         )
 
-    async def observe(self, resource: Object, claim_names: list[str], is_remote: bool) -> Observed:
+    async def observe(self, resource: Object, spec: Spec) -> Observed:
         """Return a ModelServer's whole state: what is cached, and the claims, events, logs and loads that are not."""
-        namespace = resource["metadata"]["namespace"]
-        claims = {name: await self._client.get("PersistentVolumeClaim", namespace, name) for name in claim_names}
+        namespace, name = key_of(resource)
+        claims = {}
+        for claim in volumes.claim_names(name, spec) + volumes.adapter_claim_names(name, spec):
+            claims[claim] = await self._client.get("PersistentVolumeClaim", namespace, claim)
         observed = replace(self.observe_cached(resource), claims=claims)
+        if spec.inference_pool or "inferencePool" in resource.get("status", {}):
+            # Not watched, since the CRD may be missing, or come later.
+            pool = await self._client.get("InferencePool", namespace, names.child_name(name))
+            is_served = pool is not None or await self._client.serves(inference_pool.API_VERSION)
+            observed = replace(observed, inference_pool=pool, serves_inference_pools=is_served)
         return replace(
             observed,
             warning_events=await self._warning_events(observed),
             fetch_logs=await self._fetch_logs(observed),
-            loads=await self._loads(observed, is_remote),
+            loads=await self._loads(observed, is_remote=spec.remote is not None),
             adapter_reports=await self._adapter_reports(observed),
+            nodes=await self._nodes(observed),
         )
 
-    async def has_external_autoscaler(self, key: Key) -> bool:
-        """Return whether a HorizontalPodAutoscaler targets the ModelServer. KEDA creates one too."""
-        autoscalers = self._client.list("HorizontalPodAutoscaler", key.namespace)
-        targets = [autoscaler["spec"]["scaleTargetRef"] async for autoscaler in autoscalers]
-        return any(target["kind"] == names.KIND and target["name"] == key.name for target in targets)
+    def has_external_autoscaler(self, key: Key) -> bool:
+        return has_external_autoscaler(self._cache, key)
 
-    async def apply(self, item: Object) -> None:
-        """Create or update an object. Raises ModelServerError rather than take over one that has another owner."""
+    async def adopt(self, resource: Object, orphans: list[Object]) -> list[Write]:
+        """Make the ModelServer the owner of these objects."""
+        # The cache may not know yet that the ModelServer is being deleted, which is what has just orphaned them.
+        live = await self._client.get(*ref_of(resource))
+        if live is None or is_deleting(live) or live["metadata"]["uid"] != resource["metadata"]["uid"]:
+            return []
+        owner = owner_reference(names.API_VERSION, names.KIND, resource)
+        for item in orphans:
+            metadata = {"ownerReferences": [owner], "resourceVersion": item["metadata"]["resourceVersion"]}
+            self._remember(await self._client.merge_patch(api_path(*ref_of(item)), {"metadata": metadata}))
+        return [Write("Adopted", item["kind"], item["metadata"]["name"]) for item in orphans]
+
+    async def set_former_identity(self, resource: Object, uid: str) -> None:
+        patch = {"metadata": {"uid": resource["metadata"]["uid"]}, "status": {"adoptedFrom": uid}}
+        self._remember(await self._client.merge_patch(api_path(*ref_of(resource)) + "/status", patch))
+
+    async def apply(self, item: Object, resource: Object) -> Write | None:
+        """Create or update one of a ModelServer's objects. Returns None if that has changed nothing.
+
+        Raises ModelServerError rather than take over an object that has another owner.
+        """
         ref = ref_of(item)
+        if ref.kind == "Pod":
+            return await self._annotate_pod(item)
         # Only labelled objects are watched, so someone else's object is not in the cache.
         live = self._cache.get(*ref) or await self._client.get(*ref)
+        write = Write(action_of(item, live, resource), ref.kind, ref.name)
         if live is None:
-            if item["kind"] != "Pod":  # Pods are only annotated, never created.
-                await self._server_side_apply(item)
-            return
+            await self._server_side_apply(item)
+            return write
         for owner in item["metadata"].get("ownerReferences", ()):
             if not is_owned(live, {"metadata": owner}):
                 raise ModelServerError("NameConflict", api_problems.name_conflict(live).message)
@@ -109,21 +141,28 @@ class Cluster:
             metadata = {"managedFields": managed_fields, "resourceVersion": live["metadata"]["resourceVersion"]}
             await self._client.merge_patch(api_path(*ref), {"metadata": metadata})
         # With the uid, the write fails if another object has taken the name meanwhile.
-        await self._server_side_apply(item | {"metadata": item["metadata"] | {"uid": live["metadata"]["uid"]}})
+        written = await self._server_side_apply(
+            item | {"metadata": item["metadata"] | {"uid": live["metadata"]["uid"]}}
+        )
+        # An admission webhook may change our object in the same way each time.
+        return None if _without_bookkeeping(written) == _without_bookkeeping(live) else write
 
     async def create(self, item: Object) -> None:
         await self._client.request("POST", api_path(item["kind"], item["metadata"]["namespace"]), item)
 
-    async def delete(self, item: Object) -> None:
-        """Delete an object, unless it is already gone or another one has taken its name."""
+    async def delete(self, item: Object) -> Write | None:
+        """Delete an object. Returns None if it is already gone, or another one has taken its name."""
         options = {"propagationPolicy": "Background", "preconditions": {"uid": item["metadata"]["uid"]}}
+        write: Write | None = Write("Deleted", item["kind"], item["metadata"]["name"])
         try:
             await self._client.request("DELETE", api_path(*ref_of(item)), options)
         except ApiError as error:
-            if error.status not in (404, 409):
+            if error.status not in _GONE_STATUSES:
                 raise
+            write = None
         if item["kind"] != "Pod":  # A pod takes time to terminate, and the informer reports when it is gone.
             self._cache.remove(item)
+        return write
 
     async def write_status(self, observed: Observed, status: Status) -> None:
         """Write the ModelServer's status if it has changed."""
@@ -132,12 +171,43 @@ class Cluster:
             return
         metadata = {name: observed.resource["metadata"][name] for name in ("namespace", "name", "uid")}
         resource = {"apiVersion": names.API_VERSION, "kind": names.KIND, "metadata": metadata, "status": desired}
-        await self._server_side_apply(resource, "/status")
+        try:
+            await self._server_side_apply(resource, "/status")
+        except ApiError as error:
+            if error.status not in _GONE_STATUSES:
+                raise
 
-    async def _server_side_apply(self, item: Object, subresource: str = "") -> None:
+    async def _annotate_pod(self, item: Object) -> Write | None:
+        try:
+            self._remember(await self._client.merge_patch(api_path(*ref_of(item)), {"metadata": item["metadata"]}))
+        except ApiError as error:
+            if error.status not in _GONE_STATUSES:
+                raise
+            return None
+        return Write("Updated", "Pod", item["metadata"]["name"])
+
+    async def _server_side_apply(self, item: Object, subresource: str = "") -> Object:
         written = await self._client.apply(api_path(*ref_of(item)) + subresource, item)
-        if item["kind"] in SELECTORS:
+        self._remember(written)
+        return written
+
+    def _remember(self, written: Object) -> None:
+        if written["kind"] in SELECTORS:
             self._cache.put(written)
+
+    async def _nodes(self, observed: Observed) -> list[Object]:
+        """Return the nodes on which stopping one of the model's pods would make room, if another pod lacks room."""
+        pods = [*observed.pods, *observed.workers_of(*observed.pods)]
+        if not any(map(is_unschedulable, pods)):
+            return []
+        node_names = sorted({pod["spec"]["nodeName"] for pod in pods if pod["spec"].get("nodeName")})
+        try:
+            nodes = [await self._client.get("Node", "", name) for name in node_names[:_MAX_NODES]]
+        except ApiError as error:
+            if error.status != 403:  # With the chart's watchNamespaces, the operator may not read nodes.
+                raise
+            return []
+        return [node for node in nodes if node]
 
     async def _warning_events(self, observed: Observed) -> list[Object]:
         events = []
@@ -169,15 +239,21 @@ class Cluster:
         """Ask heads where their shards are, a remote model's unready pods why, and pods in a rollout for traffic."""
         pods = [pod for pod in observed.pods if observed.workers_of(pod) or (is_remote and not is_ready(pod))]
         pods += [pod for pod in _pods_to_judge(observed) if pod not in pods]
-        token = internal.peer_token(observed.resource["metadata"]["uid"])
+        token = internal.peer_token(internal.identity_of(observed.resource))
         loads = await asyncio.gather(*(fetch_load(self._pod_session, pod, token) for pod in pods))
         return {pod["metadata"]["name"]: load for pod, load in zip(pods, loads, strict=True) if load}
 
     async def _adapter_reports(self, observed: Observed) -> dict[str, AdapterReport]:
         pods = list(filter(is_ready, observed.pods)) if observed.adapter_list else []
-        token = internal.peer_token(observed.resource["metadata"]["uid"])
+        token = internal.peer_token(internal.identity_of(observed.resource))
         reports = await asyncio.gather(*(fetch_adapter_report(self._pod_session, pod, token) for pod in pods))
         return {pod["metadata"]["name"]: report for pod, report in zip(pods, reports, strict=True) if report}
+
+
+def _without_bookkeeping(item: Object) -> Object:
+    """Return what a write can change: all but the status, and the API server's own notes."""
+    metadata = {name: item["metadata"].get(name) for name in ("labels", "annotations", "ownerReferences")}
+    return item | {"apiVersion": None, "metadata": metadata, "status": None}
 
 
 def _pods_to_judge(observed: Observed) -> list[Object]:

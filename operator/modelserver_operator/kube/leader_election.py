@@ -32,6 +32,8 @@ class LeaderElector:
         self._observed_spec: Object | None = None
         self._observed_at = 0.0
         self._renewed_at = 0.0
+        self.has_seen_live_leader = False
+        """Whether another replica has renewed the lease since this one started. One that is gone may still hold it."""
 
     async def acquire(self) -> None:
         """Wait until this replica holds the lease."""
@@ -83,6 +85,8 @@ class LeaderElector:
         """Return whether the lease is free, ours or expired. Expiry goes by our clock, since nodes' clocks differ."""
         spec = live.get("spec", {}) if live else {}
         if spec != self._observed_spec:
+            if self._observed_spec is not None and spec.get("holderIdentity") not in (None, "", self._identity):
+                self.has_seen_live_leader = True
             self._observed_spec = spec
             self._observed_at = time.monotonic()
         is_free_or_ours = spec.get("holderIdentity") in (None, "", self._identity)

@@ -11,7 +11,9 @@ from modelserver_core.spec.quantity import parse_quantity
 from modelserver_core.spec.resource import Spec
 from modelserver_core.spec.workload import Pod
 from modelserver_operator.manifests import pod_base, volumes
+from modelserver_operator.manifests.limit_fitting import fit_to_namespace
 from modelserver_operator.settings import Settings
+from modelserver_operator.state.namespace_limits import NamespaceLimits
 from modelserver_operator.state.objects import Object
 
 _LIST_VOLUME = "modelserver-adapters"
@@ -22,7 +24,7 @@ _LIMITS = {"cpu": "250m", "memory": "384Mi"}
 
 
 def add_adapter_sync(
-    pod_spec: Object, name: str, spec: Spec, pod: Pod, claims: Sequence[str], settings: Settings
+    pod_spec: Object, name: str, spec: Spec, pod: Pod, claims: Sequence[str], rules: NamespaceLimits, settings: Settings
 ) -> None:
     """Add the container beside the server. `claims` are those that the pod mounts only for its adapters."""
     [server] = pod_spec["containers"]
@@ -49,7 +51,7 @@ def add_adapter_sync(
         names.ADAPTER_SYNC_CONTAINER, "sync-adapters", pod, server["image"], settings, mounts, tmp_volume=_SYNC_VOLUME
     )
     container |= pod_base.download_environment(spec, pod, settings)
-    container["resources"] = _resources(server["resources"])
+    container["resources"] = fit_to_namespace(_resources(server["resources"]), rules)
     pod_spec["containers"].append(container)
 
 

@@ -1,5 +1,9 @@
 """Builds the tolerations and affinities that decide on which nodes pods run."""
 
+import contextlib
+import copy
+from collections.abc import Sequence
+
 from modelserver_core import names
 from modelserver_core.spec.workload import Pod
 from modelserver_operator.state.objects import Object
@@ -25,6 +29,24 @@ def with_lost_node_tolerations(pod: Pod) -> list[Object]:
                 }
             )
     return tolerations
+
+
+def on_architectures(pod: Pod, architectures: Sequence[str]) -> Pod:
+    """Keep a pod on the nodes that can run our image. Nothing is known about an image that the user names."""
+    if pod.image:
+        return pod
+    platform = [
+        {"key": "kubernetes.io/os", "operator": "In", "values": ["linux"]},
+        {"key": "kubernetes.io/arch", "operator": "In", "values": list(architectures)},
+    ]
+    affinity = copy.deepcopy(pod.affinity)
+    # A malformed affinity is left as it is, for the API server to explain.
+    with contextlib.suppress(AttributeError, TypeError):
+        required = affinity.setdefault("nodeAffinity", {}).setdefault(_REQUIRED, {})
+        # A node needs to match only one of the terms, so each of them gets the rule.
+        for term in required.setdefault("nodeSelectorTerms", [{}]):
+            term["matchExpressions"] = term.get("matchExpressions", []) + platform
+    return pod.model_copy(update={"affinity": affinity})
 
 
 def prefer_other_nodes(affinity: Object, labels: dict[str, str]) -> Object:

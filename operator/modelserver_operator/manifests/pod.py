@@ -5,21 +5,34 @@ from collections.abc import Sequence
 
 from modelserver_core import names
 from modelserver_core.protocol import credentials
+from modelserver_core.protocol.internal import identity_of
 from modelserver_core.sizing.request_budget import BUDGET_VARIABLE, default_budget
 from modelserver_core.sizing.resolution import Resolution
 from modelserver_core.spec.resource import Spec
 from modelserver_core.spec.workload import Pod
 from modelserver_operator.manifests import placement, pod_base, shard_workers, sidecar, volumes
 from modelserver_operator.manifests.adapter_sync import add_adapter_sync
-from modelserver_operator.manifests.pod_defaults import with_defaults
 from modelserver_operator.manifests.resources import PodResources
+from modelserver_operator.manifests.sibling_secret import sibling_token_variable
 from modelserver_operator.settings import Settings
-from modelserver_operator.state.claims import AccessScope
+from modelserver_operator.state.claims import access_scope
 from modelserver_operator.state.hashing import digest
-from modelserver_operator.state.objects import REVISION_ANNOTATION, Key, Object, annotation, key_of
+from modelserver_operator.state.objects import REVISION_ANNOTATION, Object, annotation, key_of
+from modelserver_operator.state.observed import Observed
 
 # Containers do not get these fields of the spec, so that changing one rolls no pod without need.
-_OPERATOR_ONLY_FIELDS = ("replicas", "autoscaling", "aliases", "adapters", "rollout", "service", "storage", "pod")
+_OPERATOR_ONLY_FIELDS = (
+    "replicas",
+    "autoscaling",
+    "aliases",
+    "adapters",
+    "rollout",
+    "service",
+    "inferencePool",
+    "commonMetadata",
+    "storage",
+    "pod",
+)
 # A hash of the workers' template, so that a change to the workers rolls their heads.
 _WORKERS_ANNOTATION = f"{names.GROUP}/workers"
 _TEMPLATE_LABEL = f"{names.GROUP}/template"
@@ -35,20 +48,20 @@ def spec_for_containers(spec: Spec) -> Object:
 
 
 def build_pod_template(
-    resource: Object,
+    observed: Observed,
     spec: Spec,
     resolution: Resolution,
     resources: PodResources,
-    volume_scope: AccessScope,
     settings: Settings,
-    adapter_claims: Sequence[str] = (),
+    adapter_claims: Sequence[str],
 ) -> Object:
     """Build the pod template, annotated with its revision id, which is a hash of the rest of it."""
-    key = key_of(resource)
+    resource = observed.resource
+    key = observed.key
     child_name = names.child_name(key.name)
-    pod = with_defaults(spec.pod, settings.model_defaults)
+    pod = pod_base.pod_settings(spec, spec.resources, settings)
     manifest = {
-        "metadata": {"namespace": key.namespace, "name": key.name, "uid": resource["metadata"]["uid"]},
+        "metadata": {"namespace": key.namespace, "name": key.name, "uid": identity_of(resource)},
         "spec": spec_for_containers(spec) | {"resources": resources.server},
         "status": {"resolved": resolution.resolved.model_dump(exclude_none=True)},
     }
@@ -65,9 +78,9 @@ def build_pod_template(
     pod_spec["terminationGracePeriodSeconds"] = spec.rollout.drain_seconds + 10
     _mount_secrets(pod_spec, spec)
     if not spec.remote:
-        _add_weights(pod_spec, key, spec, resolution, resources, settings)
+        _add_weights(pod_spec, resource, spec, pod, resolution, resources, settings)
     if spec.allows_adapters and resolution.generates(spec.task):
-        add_adapter_sync(pod_spec, key.name, spec, pod, adapter_claims, settings)
+        add_adapter_sync(pod_spec, key.name, spec, pod, adapter_claims, observed.namespace_limits, settings)
     pod_base.add_resource_claims(pod_spec, pod)
     if spec.sharding:
         pod_uid = {"name": names.POD_UID_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "metadata.uid"}}}
@@ -76,6 +89,7 @@ def build_pod_template(
         annotations[_WORKERS_ANNOTATION] = digest(worker_template)
     else:
         server["env"] = [*server["env"], *resources.engine_environment]
+    volume_scope = access_scope(observed.claims)
     if volume_scope == "node":
         pod_spec["affinity"] = placement.require_same_node(pod.affinity, child_name)
     if volume_scope == "cluster":
@@ -106,7 +120,7 @@ def _server_container(spec: Spec, pod: Pod, resources: PodResources, settings: S
 
 def _credential_digest(resource: Object, peer_secret: bytes) -> Object:
     """Build the environment variable by which the server recognizes the gateway and the operator."""
-    credential = credentials.credential_for(peer_secret, resource["metadata"]["uid"])
+    credential = credentials.credential_for(peer_secret, str(key_of(resource)), identity_of(resource))
     return {"name": credentials.DIGEST_VARIABLE, "value": credentials.digest_of(credential)}
 
 
@@ -135,21 +149,29 @@ def _mount_secrets(pod_spec: Object, spec: Spec) -> None:
 
 
 def _add_weights(
-    pod_spec: Object, key: Key, spec: Spec, resolution: Resolution, resources: PodResources, settings: Settings
+    pod_spec: Object,
+    resource: Object,
+    spec: Spec,
+    pod: Pod,
+    resolution: Resolution,
+    resources: PodResources,
+    settings: Settings,
 ) -> None:
     """Add the volumes for the weights, the init container that fetches them, and any sidecar that reads them."""
-    pod = with_defaults(spec.pod, settings.model_defaults)
     [server] = pod_spec["containers"]
     source_volumes, source_mounts = volumes.source_volumes(spec, has_cache_volume=True)
     cache_mount = {"name": volumes.CACHE_VOLUME, "mountPath": names.CACHE_FOLDER}
     read_only_mounts = [*source_mounts, cache_mount | {"readOnly": True}]
     server["volumeMounts"] += read_only_mounts
-    pod_spec["volumes"] += [*source_volumes, volumes.cache_volume(key, spec, settings)]
+    pod_spec["volumes"] += [*source_volumes, volumes.cache_volume(key_of(resource), spec, settings)]
 
     fetch = pod_base.build_container("fetch", "fetch", pod, server["image"], settings, [*source_mounts, cache_mount])
     fetch |= pod_base.download_environment(spec, pod, settings)
     fetch["resources"] = resources.fetch
     pod_spec["initContainers"] = [fetch]
+    if settings.peer_secret and volumes.is_downloaded(spec):
+        for container in (fetch, server):
+            container["env"] = [*container["env"], sibling_token_variable(resource)]
     if volumes.uses_node_cache(spec, settings):
         pod_spec["initContainers"].insert(0, _cache_chmod_container(fetch, cache_mount))
     if spec.sidecar:
@@ -157,8 +179,8 @@ def _add_weights(
         pod_spec["volumes"] += sidecar.VOLUMES
         engine = sidecar.build_engine_container(spec.sidecar, resolution, pod, read_only_mounts, settings)
         pod_spec["initContainers"].append(engine | {"resources": resources.worker_or_sidecar})
-    if spec.storage:
-        # A new volume belongs to root, so give it to our user's group.
+    if spec.storage and not settings.is_openshift:
+        # A new volume belongs to root, so give it to our user's group. OpenShift allows only a group of its choice.
         writable = {"fsGroup": pod_base.IMAGE_USER, "fsGroupChangePolicy": "OnRootMismatch"}
         pod_spec["securityContext"] = writable | pod_spec["securityContext"]
 

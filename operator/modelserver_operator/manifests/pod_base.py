@@ -7,7 +7,9 @@ from modelserver_core import names
 from modelserver_core.spec.resource import Spec
 from modelserver_core.spec.status import ModelServerError
 from modelserver_core.spec.workload import Pod, Resources
-from modelserver_operator.manifests.pod_defaults import merge_lists
+from modelserver_operator.manifests import placement
+from modelserver_operator.manifests.child import MANAGED_BY
+from modelserver_operator.manifests.pod_defaults import merge_lists, with_defaults
 from modelserver_operator.settings import Settings
 from modelserver_operator.state.objects import MANIFEST_ANNOTATION, OWNER_ANNOTATION, Object
 
@@ -18,6 +20,7 @@ RESTRICTED_CONTAINER = {
     "readOnlyRootFilesystem": True,
 }
 _RESTRICTED_POD = {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}}
+_CUDA_ARCHITECTURES = ["amd64"]
 _MANIFEST_PATH = PurePosixPath(names.MANIFEST_FILE)
 # The fields of `spec.pod` that are merged in one by one. All others are copied straight into the pod's spec.
 _MERGED_FIELDS = (
@@ -47,7 +50,10 @@ def base_template(name: str, label: str, manifest: Object, pod: Pod, volumes: li
     ]
     copied_fields = {key: value for key, value in pod.as_given().items() if key not in _MERGED_FIELDS}
     return {
-        "metadata": {"labels": pod.labels | {names.NAME_LABEL: label}, "annotations": pod.annotations | annotations},
+        "metadata": {
+            "labels": MANAGED_BY | pod.labels | {names.NAME_LABEL: label},
+            "annotations": pod.annotations | annotations,
+        },
         "spec": {
             **copied_fields,
             "automountServiceAccountToken": False,
@@ -105,6 +111,12 @@ def serving_image(resources: Resources, pod: Pod, settings: Settings) -> str:
             "that can, or run the vendor's engine with backend: sidecar.",
         )
     return settings.serving_cuda_image if resources.wants_gpu else settings.serving_image
+
+
+def pod_settings(spec: Spec, resources: Resources, settings: Settings) -> Pod:
+    """Return `spec.pod` with the chart's defaults, kept to the nodes that the image for these resources runs on."""
+    architectures = _CUDA_ARCHITECTURES if resources.wants_gpu else settings.architectures
+    return placement.on_architectures(with_defaults(spec.pod, settings.model_defaults), architectures)
 
 
 def download_environment(spec: Spec, pod: Pod, settings: Settings) -> Object:

@@ -6,6 +6,7 @@ from typing import get_args
 from pydantic import ValidationError
 
 from modelserver_core import names
+from modelserver_core.protocol.internal import identity_of
 from modelserver_core.sizing.footprint import DOWNLOAD_MEMORY, mebibytes
 from modelserver_core.sizing.resolution import Architecture, Resolution
 from modelserver_core.spec.resource import Runtime, Spec
@@ -13,6 +14,7 @@ from modelserver_core.spec.status import Resolved
 from modelserver_core.spec.workload import Pod
 from modelserver_operator.manifests import placement, pod_base, volumes
 from modelserver_operator.manifests.child import build_child
+from modelserver_operator.manifests.limit_fitting import fit_to_namespace
 from modelserver_operator.manifests.pod_defaults import with_defaults
 from modelserver_operator.settings import Settings
 from modelserver_operator.state.claims import source_access_scope
@@ -36,11 +38,11 @@ _PLATFORM_LABELS = ("kubernetes.io/arch", "kubernetes.io/os")
 def build_job(observed: Observed, spec: Spec, settings: Settings) -> Object:
     resource = observed.resource
     name = observed.key.name
-    pod = _job_pod(observed, spec, settings)
+    pod = placement.on_architectures(_job_pod(observed, spec, settings), settings.architectures)
     source_volumes, source_mounts = volumes.source_volumes(spec, has_cache_volume=False)
     container = pod_base.build_container("resolve", "resolve", pod, settings.serving_image, settings, source_mounts)
     container |= pod_base.download_environment(spec, pod, settings)
-    container["resources"] = _RESOURCES
+    container["resources"] = fit_to_namespace(_RESOURCES, observed.namespace_limits)
     if spec.sidecar:
         container["env"] = [*container["env"], {"name": names.FOR_SIDECAR_VARIABLE, "value": "true"}]
 
@@ -74,7 +76,7 @@ def resolution_name(resource: Object, spec: Spec) -> str:
     refresh = annotation(resource, names.REFRESH_ANNOTATION)
     # These features need facts that older stored resolutions lack, so they resolve again.
     features = [name for name in ("sharding", "sidecar") if getattr(spec, name)]
-    suffix = digest([resource["metadata"]["uid"], _weights_fields(spec), refresh, *features])[:10]
+    suffix = digest([identity_of(resource), _weights_fields(spec), refresh, *features])[:10]
     return f"{names.child_name(resource['metadata']['name'])[:50]}-{suffix}"
 
 
@@ -82,6 +84,12 @@ def build_stored_resolution(resource: Object, spec: Spec, resolution: Resolution
     """Build the ControllerRevision that stores a resolution."""
     body = {"revision": resource["metadata"]["generation"], "data": {"resolution": resolution.model_dump(mode="json")}}
     return build_child(resource, "apps/v1", "ControllerRevision", body, resolution_name(resource, spec))
+
+
+def with_current_metadata(resource: Object, stored: Object) -> Object:
+    """Build a stored resolution again, for its labels and annotations. Its data can never change."""
+    body = {name: stored[name] for name in ("revision", "data")}
+    return build_child(resource, "apps/v1", "ControllerRevision", body, stored["metadata"]["name"])
 
 
 def stored_resolution(observed: Observed, spec: Spec) -> Resolution | None:
@@ -112,7 +120,9 @@ def _job_pod(observed: Observed, spec: Spec, settings: Settings) -> Pod:
     if not any(part and part.resources.wants_gpu for part in (spec, spec.sidecar, spec.sharding)):
         return with_defaults(pod, settings.model_defaults)
     given = pod.as_given()
-    if _may_be_on_one_node(observed, spec):
+    may_be_on_one_node = _may_be_on_one_node(observed, spec)
+    has_host_path = any("hostPath" in volume for volume in pod.volumes)
+    if has_host_path or (may_be_on_one_node and not settings.is_autopilot):
         # Many clusters add this toleration only to pods that request a GPU.
         given["tolerations"] = [*pod.tolerations, {"key": names.GPU_RESOURCE, "operator": "Exists"}]
         return with_defaults(Pod.model_validate(given), settings.model_defaults)
@@ -120,6 +130,8 @@ def _job_pod(observed: Observed, spec: Spec, settings: Settings) -> Pod:
     given.pop("affinity", None)
     given["nodeSelector"] = {key: value for key, value in pod.node_selector.items() if key in _PLATFORM_LABELS}
     given["tolerations"] = [item for item in pod.tolerations if item.get("key") != names.GPU_RESOURCE]
+    if may_be_on_one_node:  # The volume leads the Job to its node. Autopilot refuses only a toleration by `Exists`.
+        given["tolerations"].append({"key": names.GPU_RESOURCE, "operator": "Equal", "value": "present"})
     if "nvidia" in (pod.runtime_class_name or ""):
         del given["runtimeClassName"]
     return with_defaults(Pod.model_validate(given), settings.model_defaults)

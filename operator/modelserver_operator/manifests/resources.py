@@ -10,6 +10,8 @@ from modelserver_core.spec.quantity import parse_quantity
 from modelserver_core.spec.resource import Spec
 from modelserver_core.spec.status import ModelServerError, Sizing
 from modelserver_core.spec.workload import Resources
+from modelserver_operator.manifests.limit_fitting import fit_to_namespace
+from modelserver_operator.state.namespace_limits import NamespaceLimits, describe_amounts
 from modelserver_operator.state.objects import Object
 
 _EPHEMERAL_STORAGE = "ephemeral-storage"
@@ -78,6 +80,45 @@ def compute_resources(
         footprint.request_memory,
         engine_environment,
     )
+
+
+def compute_resources_within(
+    rules: NamespaceLimits, spec: Spec, resolution: Resolution, cache_size: float | None, has_ephemeral_cache: bool
+) -> PodResources:
+    """Like `compute_resources`, for a namespace that may have LimitRanges and ResourceQuotas."""
+    computed = compute_resources(spec, resolution, cache_size, has_ephemeral_cache)
+    if over := _maximums_exceeded(computed, spec.resources, rules):
+        # Sized again as if the user had set those limits, so that the context shrinks to fit.
+        capped = spec.resources.model_copy(update={"limits": spec.resources.limits | over})
+        try:
+            computed = compute_resources(
+                spec.model_copy(update={"resources": capped}), resolution, cache_size, has_ephemeral_cache
+            )
+        except ModelServerError as error:
+            cause = f"The namespace's LimitRange allows a container at most {describe_amounts(over)}. {error}"
+            raise ModelServerError(error.problem.reason, cause) from None
+    server = fit_to_namespace(computed.server, rules, spec.resources)
+    worker_or_sidecar = spec.sidecar or spec.sharding
+    return replace(
+        computed,
+        server=server,
+        fetch=fit_to_namespace(computed.fetch, rules, spec.resources),
+        worker_or_sidecar=fit_to_namespace(
+            computed.worker_or_sidecar, rules, worker_or_sidecar.resources if worker_or_sidecar else Resources()
+        ),
+        status=computed.status.model_copy(update=as_strings(server)),
+    )
+
+
+def _maximums_exceeded(computed: PodResources, given: Resources, rules: NamespaceLimits) -> dict[str, int | str]:
+    """Return the namespace's maximums for memory and disk that a computed amount is above."""
+    exceeded = {}
+    for name in ("memory", _EPHEMERAL_STORAGE):
+        if name in rules.maximum and name not in given.requests | given.limits:
+            wanted = parse_quantity(computed.fetch["requests"].get(name, 0))
+            if wanted > parse_quantity(rules.maximum[name]):
+                exceeded[name] = rules.maximum[name]
+    return exceeded
 
 
 def as_strings(resources: Object) -> Object:

@@ -5,8 +5,7 @@ import copy
 from modelserver_core import names
 from modelserver_core.spec.resource import Spec
 from modelserver_operator.manifests import placement, pod_base
-from modelserver_operator.manifests.child import build_child, selector_labels
-from modelserver_operator.manifests.pod_defaults import with_defaults
+from modelserver_operator.manifests.child import build_child, owner_reference, selector_labels
 from modelserver_operator.manifests.resources import PodResources
 from modelserver_operator.settings import Settings
 from modelserver_operator.state.helper_labels import worker_label
@@ -21,7 +20,7 @@ _GROUP_LABEL = f"{names.GROUP}/group"
 def build_worker_template(key: Key, spec: Spec, resources: PodResources, settings: Settings) -> Object:
     """Build the part of a worker's pod template that is the same for every head."""
     assert spec.sharding is not None
-    pod = with_defaults(spec.pod, settings.model_defaults)
+    pod = pod_base.pod_settings(spec, spec.sharding.resources, settings)
     # The head sends a worker its layers, so the worker is not even told the model's source.
     manifest: Object = {"spec": {"model": "/", "resources": resources.worker_or_sidecar, "logLevel": spec.log_level}}
     if not spec.engine.kernels:
@@ -105,9 +104,7 @@ def _build_child_of_head(
     name = names.group_name(observed.key.name, head_uid)
     child = build_child(observed.resource, api_version, kind, {"spec": spec}, name)
     child["metadata"]["labels"] |= labels
-    child["metadata"]["ownerReferences"] = [
-        {"apiVersion": "v1", "kind": "Pod", "name": head["metadata"]["name"], "uid": head_uid, "controller": True}
-    ]
+    child["metadata"]["ownerReferences"] = [owner_reference("v1", "Pod", head)]
     return child
 
 

@@ -28,8 +28,8 @@ def build_engine_container(
     weights_path = f"{names.LINKS_FOLDER}/{names.link_names(is_gguf, resolution.parts)[0]}"
     variables = names.engine_variables(weights_path, sidecar.port) | {"HOME": "/tmp", "USER": "modelserver"}
     security_context = pod_base.RESTRICTED_CONTAINER | {"readOnlyRootFilesystem": False}
-    if "runAsUser" not in pod.security_context:
-        # Most engines' images would run as root.
+    if "runAsUser" not in pod.security_context and not settings.is_openshift:
+        # Most engines' images would run as root. OpenShift allows only a user of its choice.
         security_context["runAsUser"] = pod_base.IMAGE_USER
     mounts = [
         {"name": "engine-tmp", "mountPath": "/tmp"},

@@ -73,6 +73,11 @@ def uses_node_cache(spec: Spec, settings: Settings) -> bool:
     return bool(settings.node_cache_path) and spec.storage is None
 
 
+def is_downloaded(spec: Spec) -> bool:
+    """Return whether the weights come over the network."""
+    return not spec.remote and not isinstance(spec.reference, ClaimReference | PathReference)
+
+
 def weights_outlive_pods(spec: Spec, settings: Settings) -> bool:
     """Return whether a new pod can start without downloading or converting the weights again."""
     is_read_in_place = isinstance(spec.reference, ClaimReference | PathReference) and not spec.wanted_quantization

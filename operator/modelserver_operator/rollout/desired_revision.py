@@ -5,7 +5,7 @@ from modelserver_core.sizing.resolution import Resolution
 from modelserver_core.spec.resource import Spec
 from modelserver_operator.manifests import resolve_job, shard_workers, volumes
 from modelserver_operator.manifests.pod import build_pod_template, spec_for_containers
-from modelserver_operator.manifests.resources import compute_resources
+from modelserver_operator.manifests.resources import compute_resources_within
 from modelserver_operator.rollout import remediation
 from modelserver_operator.rollout.revisions import History, Revision, RevisionPods, RevisionStatus
 from modelserver_operator.settings import Settings
@@ -48,7 +48,8 @@ def build_desired_revision(
         same_weights = [revision for revision in history.all if revision.status.resolution_name == resolution_name]
         earlier_raises = max((revision.pods.memory_raises for revision in same_weights), default=0)
         for _ in range(earlier_raises):
-            pods = remediation.raise_memory_limit(pods)
+            if remediation.may_raise_memory(pods, observed):
+                pods = remediation.raise_memory_limit(pods)
     return Revision(pods, RevisionStatus(intent_hash=intent_hash, resolution_name=resolution_name))
 
 
@@ -56,8 +57,7 @@ def _build_pods(observed: Observed, spec: Spec, resolution: Resolution, settings
     cache_claim = observed.claims.get(volumes.cache_claim_name(observed.key.name, spec) or "")
     cache_size = claim_size(cache_claim) if cache_claim else None
     has_ephemeral_cache = not cache_claim and not settings.node_cache_path
-    resources = compute_resources(spec, resolution, cache_size, has_ephemeral_cache)
-    volume_scope = access_scope(observed.claims)
+    resources = compute_resources_within(observed.namespace_limits, spec, resolution, cache_size, has_ephemeral_cache)
     worker_template = None
     if spec.sharding:
         worker_template = shard_workers.build_worker_template(observed.key, spec, resources, settings)
@@ -65,14 +65,12 @@ def _build_pods(observed: Observed, spec: Spec, resolution: Resolution, settings
     if spec.sidecar:
         resolved = resolved.model_copy(update={"backend": "sidecar"})
     return RevisionPods(
-        template=build_pod_template(
-            observed.resource, spec, resolution, resources, volume_scope, settings, _adapter_claims(observed, spec)
-        ),
+        template=build_pod_template(observed, spec, resolution, resources, settings, _adapter_claims(observed, spec)),
         worker_template=worker_template,
         workers=spec.sharding.workers if spec.sharding else 0,
         resolved=resolved,
         sizing=resources.status,
-        has_exclusive_volume=volume_scope == "pod",
+        has_exclusive_volume=access_scope(observed.claims) == "pod",
         has_computed_memory_limit="memory" in resources.server["limits"] and "memory" not in spec.resources.limits,
     )
 

@@ -55,9 +55,7 @@ def raise_memory_limit(pods: RevisionPods) -> RevisionPods:
     The engine still sizes its KV cache by the original limit, which is in the manifest, so the raise is all headroom.
     """
     template = copy.deepcopy(pods.template)
-    for container in (*template["spec"].get("initContainers", ()), *template["spec"]["containers"]):
-        if container["name"] in ("engine", names.ADAPTER_SYNC_CONTAINER):  # Neither holds our engine.
-            continue
+    for container in _engine_containers(template):
         resources = container["resources"]
         old_limit = resources["limits"]["memory"]
         resources["limits"]["memory"] = _raised(old_limit)
@@ -70,10 +68,21 @@ def raise_memory_limit(pods: RevisionPods) -> RevisionPods:
     return pods.model_copy(update={"template": template, "sizing": sizing, "memory_raises": pods.memory_raises + 1})
 
 
+def may_raise_memory(pods: RevisionPods, observed: Observed) -> bool:
+    if not pods.has_computed_memory_limit or pods.memory_raises >= _MAX_MEMORY_RAISES:
+        return False
+    maximum = observed.namespace_limits.maximum.get("memory")
+    if maximum is None:
+        return True
+    raised = _engine_containers(raise_memory_limit(pods).template)
+    return all(parse_quantity(item["resources"]["limits"]["memory"]) <= parse_quantity(maximum) for item in raised)
+
+
 def revision_with_more_memory(revision: Revision, observed: Observed) -> Revision | None:
     """Return a successor with a higher memory limit, if a pod ran out of memory and we may raise the limit."""
-    may_raise = revision.pods.has_computed_memory_limit and revision.pods.memory_raises < _MAX_MEMORY_RAISES
-    if not may_raise or not any(map(oom_killed_at, observed.pods_of_revision(revision.id))):
+    if not any(map(oom_killed_at, observed.pods_of_revision(revision.id))):
+        return None
+    if not may_raise_memory(revision.pods, observed):
         return None
     old = revision.status
     status = RevisionStatus(intent_hash=old.intent_hash, resolution_name=old.resolution_name, purpose=old.purpose)
@@ -125,6 +134,12 @@ def replace_crash_looping_pods(revision: Revision, observed: Observed) -> PodRep
             replacements=replacements + 1, replaced_at=observed.now, last_problem=problems[0]
         )
     return PodReplacement(revision, crash_looping, events)
+
+
+def _engine_containers(template: Object) -> list[Object]:
+    """Return the containers that are sized for our engine."""
+    containers = [*template["spec"].get("initContainers", ()), *template["spec"]["containers"]]
+    return [item for item in containers if item["name"] not in ("engine", names.ADAPTER_SYNC_CONTAINER)]
 
 
 def _backoff_seconds(replacements: int) -> float:

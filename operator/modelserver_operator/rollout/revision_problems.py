@@ -15,6 +15,7 @@ from modelserver_operator.state.pods import consecutive_failures, is_ready, is_r
 _TRANSIENT_REASONS = (
     "Unschedulable",
     "Unreachable",
+    "RateLimited",
     "SecretNotFound",
     "AccessDenied",
     "DiskFull",
@@ -74,15 +75,13 @@ def deadline_problem(since: float, cause: Problem | None, spec: Spec, now: float
 
 
 def _pod_creation_problem(observed: Observed, revision: Revision, pods: list[Object]) -> Problem | None:
-    """Return why the revision's Deployment, or one of its workers' Deployments, cannot create pods."""
-    deployments = []
-    for live in (observed.deployment, observed.canary_deployment):
-        if live and annotation(live["spec"]["template"], REVISION_ANNOTATION) == revision.id:
-            deployments.append(live)
+    """Return why the revision's ReplicaSet, or one of its workers' Deployments, cannot create pods."""
+    # Not the model's Deployment, which also repeats the failure of an earlier revision's ReplicaSet.
+    creators = observed.replica_sets_of_revision(revision.id)
     for pod in pods:
-        deployments += observed.worker_deployments_of(pod)
-    for deployment in deployments:
-        replica_failure = condition(deployment, "ReplicaFailure")
+        creators += observed.worker_deployments_of(pod)
+    for creator in creators:
+        replica_failure = condition(creator, "ReplicaFailure")
         if replica_failure.get("status") == "True":
             return api_problems.rejected_object("Pod", replica_failure.get("message", ""))
     return None

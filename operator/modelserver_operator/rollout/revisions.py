@@ -12,6 +12,7 @@ from typing import Literal, Self, TypedDict, Unpack
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from modelserver_core import names
+from modelserver_core.protocol.internal import identity_of
 from modelserver_core.spec.status import FailedCheck, Problem, Resolved, RolloutStatus, Sizing
 from modelserver_operator.manifests.child import build_child
 from modelserver_operator.rollout.traffic import Traffic
@@ -227,7 +228,7 @@ def adopt_deployment(observed: Observed, intent_hash: str, is_resolved: bool) ->
 def build_controller_revision(observed: Observed, revision: Revision) -> Object:
     """Build the ControllerRevision that stores a revision."""
     resource = observed.resource
-    suffix = digest([resource["metadata"]["uid"], revision.id])[:10]
+    suffix = digest([identity_of(resource), revision.id])[:10]
     name = f"{names.child_name(observed.key.name)[:50]}-pods-{suffix}"
     live = observed.stored_revision(name)
     # The data of a live one is immutable, so repeat it exactly.

@@ -15,6 +15,7 @@ from modelserver_operator.rollout import remediation, verdicts
 from modelserver_operator.rollout.replicas import can_surge, has_all_replicas
 from modelserver_operator.rollout.revision_problems import deadline_problem, permanent_problem, revision_problem
 from modelserver_operator.rollout.revisions import History, Progress, Rejection, Revision
+from modelserver_operator.state.capacity import exceeds_whole_quota, is_too_large
 from modelserver_operator.state.checks import CheckRun
 from modelserver_operator.state.events import Event
 from modelserver_operator.state.objects import Object, condition, parse_time
@@ -137,7 +138,7 @@ def roll_back_if_failed(state: RolloutState, observed: Observed, spec: Spec, att
         if candidate.status.purpose == "upgrade":
             # The user asked for no change, so an upgrade is held rather than allowed to stop a serving pod.
             return roll_back_candidate(state, attempt_hash, None)
-        if candidate.status.in_place or not can_surge(candidate, spec):
+        if candidate.status.in_place or not can_surge(candidate, spec) or _can_never_fit(candidate, problem, observed):
             return roll_back_candidate(state, attempt_hash, problem)
         if spec.rollout.strategy == "Auto" and observed.pods_of_other_revisions(candidate.id):
             candidate = candidate.with_status(in_place=True, no_capacity_since=None)
@@ -283,6 +284,15 @@ def _will_free_capacity(candidate: Revision, observed: Observed) -> bool:
         if is_scheduled and not is_ready(pod):
             return True
     return False
+
+
+def _can_never_fit(candidate: Revision, problem: Problem | None, observed: Observed) -> bool:
+    """Return whether a new pod is too large for the quota, or for the nodes on which old pods could make room."""
+    if problem and exceeds_whole_quota(problem):
+        return True
+    pods = observed.pods_of_revision(candidate.id)
+    unschedulable = filter(is_unschedulable, [*pods, *observed.workers_of(*pods)])
+    return any(is_too_large(pod, list(observed.nodes)) for pod in unschedulable)
 
 
 def _rollback_cause(candidate: Revision, problem: Problem | None, observed: Observed, spec: Spec) -> Problem | None:

@@ -21,6 +21,8 @@ def rejected_object(kind: str, message: str) -> Problem:
     message = re.sub(r'^.*pods "[^"]*" is forbidden: ', "", message)
     if "quota" in message:
         return Problem.of("QuotaExceeded", f"Raise the namespace's quota, or change spec.resources: {message}")
+    if re.search(r"usage per (Container|Pod)|limit to request ratio", message):
+        return Problem.of("PodRefused", f"Change spec.resources, or the namespace's LimitRange: {message}")
     if "violates PodSecurity" in message:
         remedy = "Change spec.pod, or the namespace's Pod Security level, from which the node cache needs an exemption"
         return Problem.of("PodSecurityRefused", f"{remedy}: {message}")

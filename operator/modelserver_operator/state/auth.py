@@ -1,10 +1,9 @@
 """Finds out whether `spec.auth` is in force. Pods enforce it, and those of an older revision do not know of it."""
 
 import contextlib
-import json
 
 from modelserver_core.spec.status import Problem
-from modelserver_operator.state.objects import MANIFEST_ANNOTATION, Object, annotation
+from modelserver_operator.state.objects import Object, manifest_of
 from modelserver_operator.state.observed import Observed
 
 
@@ -29,7 +28,7 @@ def auth_problem(observed: Observed) -> Problem | None:
 
 
 def _auth_of(pod_or_template: Object) -> Object | None:
-    with contextlib.suppress(ValueError, LookupError, TypeError, RecursionError):
-        auth: Object = json.loads(annotation(pod_or_template, MANIFEST_ANNOTATION) or "")["spec"]["auth"]
+    with contextlib.suppress(LookupError, TypeError):
+        auth: Object = manifest_of(pod_or_template)["spec"]["auth"]
         return auth
     return None

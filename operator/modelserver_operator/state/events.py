@@ -1,9 +1,10 @@
-"""Decides which Events to record: one for each change of state, and none while nothing changes."""
+"""Decides which Events to record: one for each change of state or object, and none while nothing changes."""
 
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from modelserver_core.spec.status import Condition, Status
-from modelserver_operator.state.objects import Object, condition
+from modelserver_operator.state.objects import APPLIED_ANNOTATION, Object, annotation, condition
 
 
 class Event(NamedTuple):
@@ -12,6 +13,50 @@ class Event(NamedTuple):
     type: Literal["Normal", "Warning"]
     reason: str
     message: str
+
+
+Action = Literal["Created", "Recreated", "Updated", "Reverted", "Deleted", "Adopted"]
+
+_EVENT_BY_ACTION: dict[Action, tuple[Literal["Normal", "Warning"], str]] = {
+    "Created": ("Normal", "Created {}."),
+    "Recreated": ("Warning", "Made {} again, which someone had deleted."),
+    "Updated": ("Normal", "Updated {}."),
+    "Reverted": ("Warning", "Undid someone's change to {}. Change the ModelServer instead."),
+    "Deleted": ("Normal", "Deleted {}."),
+    "Adopted": ("Normal", "Adopted {}, left by an earlier ModelServer of this name."),
+}
+# Their updates are the operator's own notes, or follow the gateway's pods. The log has them.
+_KINDS_UPDATED_QUIETLY = ("ControllerRevision", "EndpointSlice", "Pod")
+# They repeat what the other conditions say.
+_SUMMARY_CONDITIONS = ("Reconciled", "Reconciling", "Stalled")
+
+
+class Write(NamedTuple):
+    """Something that the operator has done to an object."""
+
+    action: Action
+    kind: str
+    name: str
+
+
+def action_of(desired: Object, live: Object | None, resource: Object) -> Action:
+    """Say what it means to write `desired` over `live`, going by what the ModelServer's status remembers."""
+    if live:
+        applied = annotation(desired, APPLIED_ANNOTATION)
+        return "Reverted" if applied and applied == annotation(live, APPLIED_ANNOTATION) else "Updated"
+    status = resource.get("status", {})
+    has_served = "currentRevision" in status and desired["metadata"]["name"] == status.get("serviceName")
+    return "Recreated" if has_served and desired["kind"] in ("Service", "Deployment") else "Created"
+
+
+def write_events(writes: Sequence[Write]) -> list[Event]:
+    """Return one event for each kind of action among a reconcile's writes."""
+    worth_telling = [item for item in writes if not (item.action == "Updated" and item.kind in _KINDS_UPDATED_QUIETLY)]
+    events = []
+    for action, (event_type, message) in _EVENT_BY_ACTION.items():
+        if objects := [f"{item.kind} {item.name}" for item in worth_telling if item.action == action]:
+            events.append(Event(event_type, action, message.format(", ".join(objects))))
+    return events
 
 
 def status_change_events(resource: Object, status: Status) -> list[Event]:
@@ -29,9 +74,12 @@ def status_change_events(resource: Object, status: Status) -> list[Event]:
 def _condition_event(old: Object, new: Condition) -> Event | None:
     if new.type == "Degraded" and new.reason != old.get("reason", "Healthy"):
         return Event("Warning" if new.status == "True" else "Normal", new.reason, new.message)
-    if not old or new.type == "AuthNotEnforced":  # That one comes with a warning, which has its own event.
+    # AuthNotEnforced comes with a warning, which has its own event.
+    if not old or new.type in ("AuthNotEnforced", *_SUMMARY_CONDITIONS):
         return None
+    if new.type == "Ready" and old["status"] == "True" and new.status == "False" and new.reason != "Deleting":
+        return Event("Warning", "NoReplicaAnswers", f"No replica answers any more. {new.message}")
     has_changed = old["reason"] != new.reason
     if new.type == "Ready":  # Its reason changes at each stage of a start, which is not worth an event.
-        has_changed = old["status"] != new.status
+        has_changed = (old["status"] == "True") != (new.status == "True")
     return Event("Normal", new.reason, new.message) if has_changed else None

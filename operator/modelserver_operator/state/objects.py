@@ -1,5 +1,7 @@
 """Reads fields of Kubernetes objects, which the operator keeps as plain dictionaries."""
 
+import contextlib
+import json
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
@@ -11,6 +13,8 @@ OWNER_ANNOTATION = f"{GROUP}/owner"
 """The owning ModelServer's full name, which may be too long for a label."""
 REVISION_ANNOTATION = f"{GROUP}/revision"
 """The id of the revision that a pod or a pod template belongs to."""
+APPLIED_ANNOTATION = f"{GROUP}/applied"
+"""A hash of what the operator last wrote to an object."""
 MANIFEST_ANNOTATION = f"{GROUP}/manifest"
 """The spec that a pod reads. In an environment variable, Kubernetes would expand a $(NAME) in a prompt."""
 
@@ -20,6 +24,9 @@ class Key(NamedTuple):
 
     namespace: str
     name: str
+
+    def __str__(self) -> str:
+        return f"{self.namespace}/{self.name}"
 
 
 def key_of(resource: Object) -> Key:
@@ -45,6 +52,13 @@ def is_deleting(item: Object) -> bool:
 def annotation(item: Object, name: str) -> str | None:
     value: str | None = item["metadata"].get("annotations", {}).get(name)
     return value
+
+
+def manifest_of(pod_or_template: Object) -> Object:
+    """Return the part of a ModelServer that a pod reads, or an empty dictionary if someone has spoilt it."""
+    with contextlib.suppress(ValueError, TypeError, RecursionError):
+        return dict(json.loads(annotation(pod_or_template, MANIFEST_ANNOTATION) or ""))
+    return {}
 
 
 def condition(item: Object, condition_type: str) -> Object:

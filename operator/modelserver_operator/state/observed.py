@@ -9,6 +9,7 @@ from modelserver_core.protocol.internal import Load
 from modelserver_core.spec.status import FetchProgress, Problem
 from modelserver_operator.state.checks import CheckReport
 from modelserver_operator.state.claims import Claims
+from modelserver_operator.state.namespace_limits import NamespaceLimits
 from modelserver_operator.state.objects import (
     REVISION_ANNOTATION,
     Key,
@@ -76,10 +77,18 @@ class Observed:
     """The ConfigMap that lists the adapters for the pods."""
     adapter_reports: Mapping[str, AdapterReport] = field(default_factory=dict)
     """What the ready pods report about their adapters, by pod name."""
+    namespace_limits: NamespaceLimits = field(default_factory=NamespaceLimits)
+    nodes: Sequence[Object] = ()
+    """The nodes of the model's pods, read only while one of its pods is unschedulable, and if the operator may."""
+    inference_pool: Object | None = None
+    serves_inference_pools: bool = True
+    """False if the model needs that kind, and the cluster lacks its CRD."""
     check_report: CheckReport | None = None
     scaling: ScalingState | None = None
     may_upgrade: bool = True
     """Whether an upgrade slot is free, in case the operator wants new pods for this model."""
+    may_resolve: bool = True
+    """Whether a slot is free for the resolve Job of a model that has no replicas."""
     deployment_problem: Problem | None = None
     """Why the API server has just rejected the Deployment."""
     now: float = 0
@@ -159,6 +168,12 @@ class Observed:
         """Return the pods behind the model's Service that are not of this revision."""
         return [pod for pod in self.service_pods if annotation(pod, REVISION_ANNOTATION) != revision_id]
 
+    def replica_sets_of_revision(self, revision_id: str) -> list[Object]:
+        replica_sets = [*self._replica_sets_of(self.deployment), *self._replica_sets_of(self.canary_deployment)]
+        return [
+            item for item in replica_sets if annotation(item["spec"]["template"], REVISION_ANNOTATION) == revision_id
+        ]
+
     def pods_of_job(self, job: Object) -> list[Object]:
         return [pod for pod in self.labelled_pods if is_owned(pod, job)]
 
@@ -179,10 +194,13 @@ class Observed:
 
     def _pods_of_deployment(self, deployment: Object | None) -> list[Object]:
         """Find a Deployment's pods by ownership, since anyone can put our label on a pod."""
+        replica_sets = self._replica_sets_of(deployment)
+        return [pod for pod in self.labelled_pods if any(is_owned(pod, item) for item in replica_sets)]
+
+    def _replica_sets_of(self, deployment: Object | None) -> list[Object]:
         if deployment is None or not is_owned(deployment, self.resource):
             return []
-        replica_sets = [item for item in self.replica_sets if is_owned(item, deployment)]
-        return [pod for pod in self.labelled_pods if any(is_owned(pod, item) for item in replica_sets)]
+        return [item for item in self.replica_sets if is_owned(item, deployment)]
 
     def _worker_objects_owned_by(self, owner: Object, kind: str) -> list[Object]:
         return [item for item in self.worker_objects if item["kind"] == kind and is_owned(item, owner)]

@@ -6,6 +6,8 @@ from pydantic import ValidationError
 
 from modelserver_core.spec.status import Problem
 from modelserver_operator.state import pods
+from modelserver_operator.state.capacity import lacking_requests
+from modelserver_operator.state.namespace_limits import describe_amounts
 from modelserver_operator.state.objects import Object, condition, parse_time
 
 _IMAGE_REASONS = ("ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName")
@@ -21,7 +23,10 @@ def pod_problem(pod: Object) -> Problem | None:
         return None
     if pods.is_unschedulable(pod):
         scheduled = condition(pod, "PodScheduled")
-        return Problem.of("Unschedulable", f"No node has room for the pod: {scheduled.get('message', '')}")
+        cause = "No node has room for the pod"
+        if lacking := lacking_requests(pod):
+            cause += f", which requests {describe_amounts(lacking)} (see spec.resources.requests)"
+        return Problem.of("Unschedulable", f"{cause}: {scheduled.get('message', '')}")
     container = pods.current_container(pod)
     waiting = pods.waiting_state(container)
     if waiting.get("reason") in _IMAGE_REASONS:

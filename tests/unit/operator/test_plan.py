@@ -40,9 +40,10 @@ def test_paused_model_is_described_and_left_alone():
     assert status_of(observed)[0].ready_replicas == 1
 
 
-def test_model_is_resolved_only_once_a_replica_is_wanted():
-    assert kinds(plan_for(Observed(resource(replicas=0))).changes) == ["Service"]
-    service, job = plan_for(Observed(resource())).changes
+def test_model_is_resolved_even_with_no_replicas_but_then_waits_for_a_slot():
+    assert kinds(plan_for(Observed(resource(replicas=0))).changes) == ["Service", "Job"]
+    assert kinds(plan_for(Observed(resource(replicas=0), may_resolve=False)).changes) == ["Service"]
+    service, job = plan_for(Observed(resource(), may_resolve=False)).changes
     assert not service["spec"]["selector"].items() <= job["spec"]["template"]["metadata"]["labels"].items()
 
 
@@ -76,7 +77,8 @@ def test_old_pods_serve_and_scale_while_a_new_model_resolves():
 
 
 def test_resolution_that_the_first_release_stored_is_still_in_use():
-    stored = {"metadata": {"name": "test-b11344be90", **owned_by("u")}, "data": {"resolution": EIGHT_BILLION}}
+    stored = {"kind": "ControllerRevision", "metadata": {"name": "test-b11344be90", **owned_by("u")}}
+    stored |= {"revision": 1, "data": {"resolution": EIGHT_BILLION}}
     plan = plan_for(Observed(resource(), revisions=[stored]))
     assert "Job" not in kinds(plan.changes)
     assert plan.removals == ()

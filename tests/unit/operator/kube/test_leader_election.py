@@ -5,6 +5,7 @@ import pytest
 from modelserver_core.kube.client import ApiError
 from modelserver_operator.kube import leader_election
 from modelserver_operator.kube.leader_election import LeaderElector
+from tests.support.api_server import until
 
 
 class LeaseStore:
@@ -63,3 +64,14 @@ async def test_leader_steps_down_when_it_cannot_renew(store, monkeypatch):
     await leader.acquire()
     store.is_down = True
     await asyncio.wait_for(leader.renew_until_lost(), 10)
+
+
+async def test_standby_believes_in_a_leader_only_once_that_has_renewed_the_lease(store):
+    leader, standby = LeaderElector(store, "ns", "first"), LeaderElector(store, "ns", "second")
+    await leader.acquire()
+    waiting = asyncio.create_task(standby.acquire())
+    await asyncio.sleep(0.1)
+    assert not standby.has_seen_live_leader
+    await leader.acquire()
+    await until(lambda: standby.has_seen_live_leader)
+    waiting.cancel()

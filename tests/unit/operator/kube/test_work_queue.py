@@ -1,6 +1,8 @@
 import asyncio
 
-from modelserver_operator.kube.work_queue import WorkQueue
+import pytest
+
+from modelserver_operator.kube.work_queue import Priority, WorkQueue
 from modelserver_operator.state.objects import Key
 
 A, B = Key("ns", "a"), Key("ns", "b")
@@ -58,3 +60,40 @@ async def test_key_that_hangs_holds_up_no_other():
     queue.add(B)
     await asyncio.wait_for(done.wait(), 30)
     consumer.cancel()
+
+
+async def test_slow_api_server_gets_ever_fewer_new_reconciles(monkeypatch):
+    queue, patiences, enough = WorkQueue(), [], asyncio.Event()
+
+    async def wait(tasks, timeout):  # noqa: ASYNC109
+        patiences.append(timeout)
+        if len(patiences) == 50:
+            enough.set()
+            await asyncio.Event().wait()
+
+    monkeypatch.setattr(asyncio, "wait", wait)
+    for number in range(100):
+        queue.add(Key("ns", str(number)))
+    consumer = asyncio.create_task(queue.consume(lambda _: asyncio.Event().wait()))
+    await enough.wait()
+    consumer.cancel()
+    assert patiences == pytest.approx([0.1 * hanging for hanging in range(1, 51)])
+
+
+async def test_urgent_key_passes_a_waiting_fleet_and_is_reconciled_once():
+    queue, order, done = WorkQueue(), [], asyncio.Event()
+    fleet = [Key("ns", str(number)) for number in range(100)]
+
+    async def reconcile(key):
+        order.append(key)
+        if key == fleet[-1]:
+            done.set()
+
+    for key in fleet:
+        queue.add(key, Priority.BACKGROUND)
+    queue.add(fleet[50], Priority.URGENT)
+    queue.add(fleet[50], Priority.BACKGROUND)
+    consumer = asyncio.create_task(queue.consume(reconcile))
+    await done.wait()
+    consumer.cancel()
+    assert order == [fleet[50], *fleet[:50], *fleet[51:]]

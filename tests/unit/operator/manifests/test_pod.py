@@ -16,12 +16,12 @@ def test_only_changes_that_concern_a_pod_roll_it():
 
 def test_pod_gets_the_digest_of_its_credential_and_no_object_reveals_more():
     settings = {"peerSecret": b"the peer secret"}
-    credential = credentials.credential_for(settings["peerSecret"], resource()["metadata"]["uid"])
+    credential = credentials.credential_for(settings["peerSecret"], "ns/test", resource()["metadata"]["uid"])
     server, _ = template(settings)["spec"]["containers"]
     [digest] = [variable["value"] for variable in server["env"] if variable["name"] == credentials.DIGEST_VARIABLE]
     assert credentials.is_valid(credential, digest)
     assert not credentials.is_valid(digest, digest)
-    assert not credentials.is_valid(credentials.credential_for(settings["peerSecret"], "another model"), digest)
+    assert not credentials.is_valid(credentials.credential_for(settings["peerSecret"], "other/test", "u"), digest)
     written = json.dumps(plan_for(resolved(), **settings).changes)
     assert credential not in written
     assert "the peer secret" not in written

@@ -34,12 +34,14 @@ def test_job_of_a_gpu_model_needs_no_gpu_node():
     pod = job_pod(resources=GPU, pod=ON_GPU_NODES, defaults={"nodeSelector": {"pool": "models"}})
     assert pod["nodeSelector"] == {"kubernetes.io/arch": "amd64", "pool": "models"}
     assert [item["key"] for item in pod["tolerations"]] == ["team"]
-    assert not pod["affinity"]
+    assert pod["affinity"] == job_pod()["affinity"]
     assert "nvidia" not in json.dumps(pod)
 
 
 def test_job_of_a_cpu_model_is_placed_as_the_model_is():
-    assert job_pod(pod=ON_GPU_NODES).items() >= ON_GPU_NODES.items()
+    pod = job_pod(pod=ON_GPU_NODES)
+    pod["affinity"]["nodeAffinity"].pop("requiredDuringSchedulingIgnoredDuringExecution")  # The architecture.
+    assert pod.items() >= ON_GPU_NODES.items()
 
 
 @pytest.mark.parametrize(
