@@ -4,12 +4,26 @@ image:
   registry: localhost
   # Default: the chart's appVersion.
   tag: ""
+  # Those that the images exist for. Pods keep off all other nodes. The CUDA image is for amd64 alone.
+  architectures: [amd64]
   pullPolicy: IfNotPresent
   # For the operator and the gateway. Models' pods take theirs from modelDefaults, since Secrets belong to a namespace.
   pullSecrets: []
 
+crds:
+  # Turn this off if the CRD comes from elsewhere, such as an earlier release under another name.
+  enabled: true
+
+# Whether the cluster chooses each pod's user and group, as OpenShift does: auto, true or false.
+openshift: auto
+
 # The log format of the operator and the gateway: text or json.
 logFormat: text
+
+tracing:
+  # An OTLP/HTTP receiver for the gateway's and the models' traces, such as http://collector.monitoring:4318.
+  # Other OTEL_* variables go in gateway.env and modelDefaults.env.
+  endpoint: ""
 
 hub:
   # A mirror to use in place of https://huggingface.co.
@@ -19,8 +33,8 @@ hub:
 download:
   # Such as http://proxy.example.com:3128. All who may read a model's pod can see it.
   proxy: ""
-  # Hosts to reach directly, separated by commas.
-  noProxy: .svc,.cluster.local
+  # Hosts to reach directly, separated by commas. The addresses are where clouds give pods their credentials.
+  noProxy: .svc,.cluster.local,169.254.169.254,169.254.170.2,169.254.170.23,metadata.google.internal
   # PEM certificates to trust besides the public ones: --set-file download.caBundle=ca.pem
   caBundle: ""
 
@@ -45,10 +59,15 @@ operator:
       cpu: 50m
       memory: 96Mi
     limits:
-      memory: 512Mi
+      memory: 1Gi
   nodeSelector: {}
   tolerations: []
   affinity: {}
+  topologySpreadConstraints: []
+  priorityClassName: ""
+  podLabels: {}
+  podAnnotations: {}
+  env: []
 
 gateway:
   enabled: true
@@ -84,6 +103,11 @@ gateway:
   nodeSelector: {}
   tolerations: []
   affinity: {}
+  topologySpreadConstraints: []
+  priorityClassName: ""
+  podLabels: {}
+  podAnnotations: {}
+  env: []
 
 networkPolicy:
   enabled: false
@@ -96,6 +120,12 @@ networkPolicy:
   modelClients: []
   # Peers that may read the metrics, such as Prometheus.
   monitoringClients: []
+
+istio:
+  # PeerAuthentications that let the gateway and the operator call pods by address under STRICT mutual TLS.
+  enabled: false
+  # The namespaces with models. Default: gateway.namespaces.
+  modelNamespaces: []
 
 monitoring:
   # These two need the Prometheus Operator.

@@ -147,6 +147,28 @@ class Cluster:
     def create(self, kind, name, *arguments, **fields):
         self.apply({"apiVersion": "v1", "kind": kind, "metadata": {"name": name}, **fields}, *arguments)
 
+    def define(self, group, kind, versions=("v1",), scope="Namespaced"):
+        """Adds someone else's kind to the cluster, as a CRD that takes any content."""
+        plural = kind.lower().replace("class", "classe").replace("policy", "policie") + "s"
+        schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+        version = {"served": True, "schema": schema, "subresources": {"status": {}}}
+        spec = {"group": group, "scope": scope, "names": {"kind": kind, "plural": plural}}
+        spec["versions"] = [version | {"name": name, "storage": name == versions[0]} for name in versions]
+        metadata = {"name": f"{plural}.{group}", "annotations": {"api-approved.kubernetes.io": "unapproved"}}
+        self.apply(
+            {
+                "apiVersion": "apiextensions.k8s.io/v1",
+                "kind": "CustomResourceDefinition",
+                "metadata": metadata,
+                "spec": spec,
+            }
+        )
+        eventually(lambda: self.run("kubectl", "get", metadata["name"], check=False).returncode == 0, 30, 0.3)
+        return metadata["name"]
+
+    def operator_log(self):
+        return self.kubectl("logs", self.leader(), *SYSTEM)
+
     def create_volume(self, folder, storage_class, mode, kind="local"):
         """Makes a PersistentVolume on a new folder, which every node of the sandbox can reach."""
         folder.mkdir()

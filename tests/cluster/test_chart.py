@@ -9,12 +9,15 @@ import yaml
 from tests.cluster.kubectl import SYSTEM
 from tests.support.machine import ROOT, eventually
 from tests.support.manifests import manifest
+from tests.support.traffic import client, count, counted, reachable, text_of
 
 READ = ["get", "list", "watch"]
 ALL = [*READ, "create", "patch", "delete"]
 OPERATOR_RIGHTS = {
     "modelservers": READ,
     "modelservers/status": ["patch"],
+    "modelservers/finalizers": ["update"],
+    "pods/finalizers": ["update"],
     # It deletes a canary's Deployment and Service.
     "deployments": ALL,
     "services": ALL,
@@ -24,17 +27,22 @@ OPERATOR_RIGHTS = {
     "poddisruptionbudgets": ALL,
     "endpointslices": ALL,
     "networkpolicies": ALL,
-    "horizontalpodautoscalers": ["list"],
+    "horizontalpodautoscalers": ["list", "watch"],
+    "limitranges": ["list", "watch"],
+    "resourcequotas": ["list", "watch"],
+    "inferencepools": ["get", "create", "patch", "delete"],
+    "nodes": ["get"],
+    "secrets": ["create"],
     "pods": [*READ, "patch", "delete"],
     "pods/log": ["get"],
-    "configmaps": [*READ, "create", "patch"],
+    "configmaps": ALL,
     "events": ["list", "create"],
-    "persistentvolumeclaims": ["get", "create", "patch"],
+    "persistentvolumeclaims": ["get", "create", "patch", "delete"],
 }
 GATEWAY_RIGHTS = {"modelservers": ["list", "watch"], "endpointslices": ["list", "watch"]}
 # What each may do in the release's namespace besides.
 PEER_SECRET = {"secrets/modelserver-peer-secret": ["get"]}
-OPERATOR_HOME_RIGHTS = {"leases": ["create"], "leases/modelserver-operator": ["get", "update"], "secrets": ["create"]}
+OPERATOR_HOME_RIGHTS = {"leases": ["create"], "leases/modelserver-operator": ["get", "update"]}
 
 
 def rights(cluster, account, namespace):
@@ -90,15 +98,35 @@ def test_upgrade_upgrades_the_crd(cluster, tmp_path):
 
 
 @pytest.mark.exclusive
-def test_uninstall_keeps_the_crd_and_the_models(cluster, namespace):
-    cluster.apply(manifest("kept", replicas=0), *namespace)
-    cluster.condition("kept", "Ready", "ScaledToZero", *namespace)
+def test_uninstall_keeps_the_crd_and_the_models_and_the_next_install_is_ready_when_it_says_so(
+    cluster, namespace, deploy
+):
+    deploy(autoscaling={"minReplicas": 0, "maxReplicas": 1, "idleSeconds": 1}, wait=False)
+    cluster.condition("test", "Ready", "ScaledToZero", *namespace)
     cluster.helm("uninstall")
     try:
         assert not cluster.get("deployments", "-n", "modelserver-system")["items"]
-        assert len(cluster.get("modelserver/kept", "service/kept", *namespace)["items"]) == 2
+        assert len(cluster.get("modelserver/test", "service/test", *namespace)["items"]) == 2
+
+        renamed = ["helm", "install", "other", "charts/modelserver", "-n", "kube-public", "--dry-run=server"]
+        assert "modelservers.modelserver.dev" in cluster.run(*renamed, check=False).stderr
+        cluster.run(*renamed, "--set", "crds.enabled=false")
+        cluster.run(*renamed, "--take-ownership")
+
+        cluster.apply(manifest("unseen"), *namespace)
+        assert cluster.kubectl("get", "modelserver/unseen", "--no-headers", *namespace).split()[1] == "Unseen"
+        cluster.kubectl("delete", "modelserver/unseen", *namespace)
     finally:
         cluster.helm("install")
+    pods = cluster.get("pods", *SYSTEM)["items"]
+    new_pods = {
+        pod["metadata"]["name"]: pod["status"]["podIP"] for pod in pods if "deletionTimestamp" not in pod["metadata"]
+    }
+    assert cluster.leader() in new_pods
+    endpoints = cluster.get("endpointslice/test.wake", *namespace)["endpoints"]
+    assert {endpoint["addresses"][0] for endpoint in endpoints} <= set(new_pods.values())
+    url = cluster.inside(reachable, cluster.address("test", *namespace))
+    assert text_of(cluster.inside(count, client(url), "any", 12)) == counted(12)
 
 
 def operator_metric(cluster, pod, name):

@@ -8,8 +8,10 @@ import openai
 import pytest
 
 from tests.cluster.kubectl import SYSTEM
+from tests.cluster.sandbox.lifecycle import HOST
 from tests.support.machine import eventually
 from tests.support.network_policy import allows, stand_in_pod
+from tests.support.otlp import Receiver
 from tests.support.server import user
 from tests.support.traffic import Traffic, client, count, counted, reachable, text_of
 
@@ -171,3 +173,25 @@ def test_chart_gives_keys_an_ingress_and_network_policies_or_no_gateway_at_all(c
         assert text_of(cluster.inside(count, client(cluster.address("test", *namespace)), "any", 12)) == counted(12)
     finally:
         cluster.helm("upgrade")
+
+
+@pytest.mark.exclusive
+def test_wake_up_is_in_the_trace_and_one_id_is_in_both_logs(cluster, namespace, deploy, gateway):
+    trace_id = "ab" * 16
+    with cluster.inside(Receiver, HOST) as receiver:
+        cluster.helm("upgrade", "--set", f"tracing.endpoint={receiver.http_url}")
+        try:
+            deploy(wait=False, autoscaling=SLEEPY)
+            cluster.condition("test", "Ready", "ScaledToZero", *namespace)
+            eventually(lambda: len(cluster.get("pods", *GATEWAYS)["items"]) == 2, 60, 1)
+            sdk = client(gateway, default_headers={"traceparent": f"00-{trace_id}-{'cd' * 8}-01"})
+            request_id = cluster.inside(
+                lambda: sdk.completions.create(model="test", prompt="a", max_tokens=2)
+            )._request_id
+            assert request_id in cluster.kubectl("logs", "deployment/test", *namespace)
+            assert request_id in cluster.kubectl("logs", "--tail=-1", *GATEWAYS)
+            spans = receiver.trace(trace_id, "POST /v1/completions", "decode")
+        finally:
+            cluster.helm("upgrade")
+    names = ["POST /v1/completions", "wake up", "attempt", "text_completion test", "queue", "prefill", "decode"]
+    assert list(dict.fromkeys(span.name for span in spans)) == names

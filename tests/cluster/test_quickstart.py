@@ -36,8 +36,8 @@ def test_eight_clients_stream_at_once_from_one_pod(cluster):
 
 def test_kubectl_get_shows_the_state(cluster):
     header, row = (line.split() for line in cluster.kubectl("get", "modelservers", "smollm2", *DEFAULT).splitlines())
-    assert header == ["NAME", "PHASE", "READY", "BACKEND", "DOWNLOAD", "URL", "AGE"]
-    assert row[:5] == ["smollm2", "Ready", "1", "llama-cpp", "http://smollm2.default.svc/v1"]
+    assert header == ["NAME", "PHASE", "READY", "REASON", "BACKEND", "DOWNLOAD", "URL", "AGE"]
+    assert row[:6] == ["smollm2", "Ready", "1/1", "UpToDate", "llama-cpp", "http://smollm2.default.svc/v1"]
     assert re.fullmatch(r"[0-9a-f]{40}", cluster.get("modelserver/smollm2", *DEFAULT)["status"]["resolved"]["commit"])
 
 

@@ -1,13 +1,17 @@
 """Every source, and the cache, on real volumes and against real stores."""
 
+import base64
 import contextlib
 import os
 
+import httpx2
 import pytest
 
+from modelserver_core.protocol.siblings import FILE_PATH, TOKEN_HEADER
 from tests.support.hub import COMMIT
 from tests.support.machine import eventually
 from tests.support.manifests import NO_SOAK, SMALL, manifest
+from tests.support.models import tiny
 from tests.support.stores import image_layer, registry_server, s3_server
 
 
@@ -157,3 +161,42 @@ def test_node_cache_and_proxy_of_the_chart(cluster, namespace, hub):
     finally:
         cluster.kubectl("delete", "modelserver/test", *namespace)
         cluster.helm("upgrade")
+
+
+def test_second_replica_takes_converted_weights_from_the_first_and_nobody_else_can(cluster, namespace, hub):
+    hub.add("org/tiny", {file.name: file for file in tiny("full").iterdir()})
+    cluster.apply(manifest(model="org/tiny", quantization="q8_0", pod=using(hub), **SMALL), *namespace)
+    cluster.condition("test", "Progressing", "UpToDate", *namespace)
+    url = cluster.inside(answering, cluster.address("test", *namespace))
+    [first] = cluster.pod_names("test", *namespace)
+
+    hub.is_down = True
+    hub.requests.clear()
+    cluster.patch("test", *namespace, replicas=2)
+    cluster.condition("test", "Progressing", "UpToDate", *namespace)
+    [second] = cluster.pod_names("test", *namespace) - {first}
+    assert hub.requests == []
+    assert "Took the weights of a ready replica" in cluster.kubectl("logs", second, "-c", "fetch", *namespace)
+
+    digest = cluster.kubectl(
+        "exec", first, *namespace, "--", "sh", "-c", "sha256sum /var/cache/modelserver/v1/converted/*/*.gguf"
+    ).split()[0]
+    [secret] = cluster.get("secrets", *namespace)["items"]
+    token = base64.b64decode(secret["data"]["token"]).decode()
+    assert token not in cluster.kubectl("get", "modelservers,pods,controllerrevisions,events", "-o", "yaml", *namespace)
+
+    def status_with(offered):
+        return httpx2.get(f"{url}{FILE_PATH}", params={"sha256": digest}, headers={TOKEN_HEADER: offered}).status_code
+
+    assert [cluster.inside(status_with, offered) for offered in ("", "0" * 64, token)] == [404, 404, 200]
+
+
+def answering(url):
+    """kube-proxy learns of a ready pod a moment after its status does."""
+
+    def answers():
+        with contextlib.suppress(httpx2.TransportError):
+            return httpx2.get(f"{url}/readyz", timeout=2).is_success
+
+    eventually(answers)
+    return url

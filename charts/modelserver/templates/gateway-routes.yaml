@@ -31,10 +31,15 @@ metadata:
   namespace: {{ $.Release.Namespace | quote }}
   labels: {{- include "modelserver.labels" $gateway | nindent 4 }}
 spec:
-  parentRefs: {{ .parentRefs | default "" | required "gateway.httpRoute.parentRefs must name a Gateway" | toJson }}
+  {{- /* With the API server's defaults spelt out, which Argo CD would otherwise show as a difference forever. */}}
+  parentRefs:
+    {{- range .parentRefs | default "" | required "gateway.httpRoute.parentRefs must name a Gateway" }}
+    - {{ merge (deepCopy .) (dict "group" "gateway.networking.k8s.io" "kind" "Gateway") | toJson }}
+    {{- end }}
   hostnames: {{ toJson .hostnames }}
   rules:
-    - backendRefs: [{name: modelserver-gateway, port: 80}]
+    - matches: [{path: {type: PathPrefix, value: /}}]
+      backendRefs: [{group: "", kind: Service, name: modelserver-gateway, port: 80, weight: 1}]
       # Zero turns off a timeout that would cut long answers.
       timeouts: {request: 0s}
 {{- end }}

@@ -34,18 +34,13 @@ spec:
   selector:
     matchLabels: {{- include "modelserver.selector" $gateway | nindent 6 }}
   template:
-    metadata:
-      labels: {{- include "modelserver.labels" $gateway | nindent 8 }}
+    metadata: {{- include "modelserver.podMetadata" $gateway | nindent 6 }}
     spec:
       {{- include "modelserver.pod" $gateway | nindent 6 }}
       terminationGracePeriodSeconds: {{ add .drainSeconds 10 }}
       containers:
         - ports: [{name: http, containerPort: 8000}, {name: control, containerPort: 8081}]
           {{- include "modelserver.container" (append $gateway $settings) | nindent 10 }}
-          readinessProbe:
-            httpGet: {path: /readyz, port: control}
-            periodSeconds: 2
-            timeoutSeconds: 5
           volumeMounts:
             {{- if .keysSecret }}
             - {name: keys, mountPath: {{ $settings.keysFolder }}, readOnly: true}

@@ -1,4 +1,12 @@
 {{- /* Newer values have defaults here too, since `helm upgrade --reuse-values` leaves them out. */ -}}
+{{- $modelDefaults := omit .Values.modelDefaults "storageClassName" | deepCopy -}}
+{{- with include "modelserver.withTracing" (list . $modelDefaults.env) | fromJsonArray }}{{ $_ := set $modelDefaults "env" . }}{{ end -}}
+{{- if dig "istio" "enabled" false .Values.AsMap -}}
+{{- /* Only a native sidecar is running by the time an init container downloads. */ -}}
+{{- $modelDefaults = merge $modelDefaults (dict "annotations" (dict "sidecar.istio.io/nativeSidecar" "true")) -}}
+{{- end -}}
+{{- $hasGateway := dig "gateway" "enabled" false .Values.AsMap -}}
+{{- $openshift := dig "openshift" "auto" .Values.AsMap -}}
 {{- $settings := dict
   "servingImage" (include "modelserver.image" (list . "serving"))
   "servingCudaImage" (include "modelserver.image" (list . "serving-cuda"))
@@ -9,8 +17,11 @@
   "caBundle" .Values.download.caBundle
   "nodeCachePath" (ternary (trimSuffix "/" .Values.nodeCache.path) "" .Values.nodeCache.enabled)
   "storageClassName" .Values.modelDefaults.storageClassName
-  "modelDefaults" (omit .Values.modelDefaults "storageClassName")
-  "hasGateway" (dig "gateway" "enabled" false .Values.AsMap)
+  "modelDefaults" $modelDefaults
+  "architectures" (include "modelserver.architectures" . | fromJsonArray)
+  "isOpenshift" (ternary $openshift nil (kindIs "bool" $openshift))
+  "hasGateway" $hasGateway
+  "waitsForGateway" (and $hasGateway (gt (int (dig "gateway" "replicas" 0 .Values.AsMap)) 0))
   "namespace" .Release.Namespace
   "watchNamespaces" .Values.watchNamespaces
   "wakePorts" (include "modelserver.wakePorts" . | fromJson)
@@ -30,8 +41,7 @@ spec:
   selector:
     matchLabels: {{- include "modelserver.selector" $operator | nindent 6 }}
   template:
-    metadata:
-      labels: {{- include "modelserver.labels" $operator | nindent 8 }}
+    metadata: {{- include "modelserver.podMetadata" $operator | nindent 6 }}
     spec:
       {{- include "modelserver.pod" $operator | nindent 6 }}
       containers:

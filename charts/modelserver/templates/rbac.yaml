@@ -1,6 +1,9 @@
 {{- define "modelserver.rules.models" -}}
 - {apiGroups: [modelserver.dev], resources: [modelservers], verbs: [get, list, watch]}
 - {apiGroups: [modelserver.dev], resources: [modelservers/status], verbs: [patch]}
+{{- /* OpenShift lets only those who may update an owner's finalizers make its deletion wait for a child. */}}
+- {apiGroups: [modelserver.dev], resources: [modelservers/finalizers], verbs: [update]}
+- {apiGroups: [""], resources: [pods/finalizers], verbs: [update]}
 - {apiGroups: [apps], resources: [deployments], verbs: [get, list, watch, create, patch, delete]}
 - {apiGroups: [apps], resources: [replicasets], verbs: [list, watch]}
 - {apiGroups: [apps], resources: [controllerrevisions], verbs: [get, list, watch, create, patch, delete]}
@@ -8,13 +11,20 @@
 - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [get, list, watch, create, patch, delete]}
 - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [get, list, watch, create, patch, delete]}
 - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [get, list, watch, create, patch, delete]}
-- {apiGroups: [autoscaling], resources: [horizontalpodautoscalers], verbs: [list]}
+- {apiGroups: [autoscaling], resources: [horizontalpodautoscalers], verbs: [list, watch]}
+- {apiGroups: [inference.networking.k8s.io], resources: [inferencepools], verbs: [get, create, patch, delete]}
+- {apiGroups: [""], resources: [limitranges, resourcequotas], verbs: [list, watch]}
+- {apiGroups: [""], resources: [secrets], verbs: [create]}
 - {apiGroups: [""], resources: [services], verbs: [get, list, watch, create, patch, delete]}
-- {apiGroups: [""], resources: [configmaps], verbs: [get, list, watch, create, patch]}
 - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, patch, delete]}
 - {apiGroups: [""], resources: [pods/log], verbs: [get]}
 - {apiGroups: [""], resources: [events], verbs: [list, create]}
-- {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get, create, patch]}
+{{- /* The operator deletes neither kind, but OpenShift asks for that right of whoever changes an object's owner. */}}
+- {apiGroups: [""], resources: [configmaps], verbs: [get, list, watch, create, patch, delete]}
+- {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get, create, patch, delete]}
+{{- if not .Values.watchNamespaces }}
+- {apiGroups: [""], resources: [nodes], verbs: [get]}
+{{- end }}
 {{- end }}
 {{- define "modelserver.rules.home" -}}
 - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}

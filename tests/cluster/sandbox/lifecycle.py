@@ -36,8 +36,8 @@ def missing_requirement():
 
 
 @contextlib.contextmanager
-def sandbox(hub_folder, short_clocks=False):
-    """Yields the cluster, with the images from dist/ on each node and `hub_folder` served as its Hub.
+def sandbox(hub_folder, short_clocks=False, images=("operator", "serving")):
+    """Yields the cluster, with these `images` from dist/ on each node and `hub_folder` served as its Hub.
 
     With `short_clocks`, Kubernetes gives up a node and restarts a container sooner than it does by default.
     """
@@ -67,7 +67,7 @@ def sandbox(hub_folder, short_clocks=False):
         eventually(is_up, 180, 1)
         cluster.hub = cleanup.enter_context(cluster.inside(Hub, hub_folder, HOST))
         cluster.hub_endpoint = cluster.hub.url
-        for image in ("operator", "serving"):
+        for image in images:
             import_archive(cluster, ROOT / f"dist/{image}.tar")
         yield cluster
 
