@@ -2,7 +2,7 @@ BIN := .venv/bin
 CPP := $(shell find benchmarks kernels/src tests -name '*.cpp' -o -name '*.h' | grep -v node_modules)
 MANIFEST ?= examples/smollm2.yaml
 
-.PHONY: run install install-dev test test-all test-upgrade lint format generate lock images push bench bench-cluster
+.PHONY: run install install-dev test test-all test-upgrade test-release lint format generate lock images push release bench bench-cluster
 
 run: install
 	@$(BIN)/modelserver run $(MANIFEST)
@@ -17,10 +17,10 @@ install-dev:
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest
 
 test: lint
-	$(PYTEST) -n 3 --dist loadfile -m "not slow and not cluster and not upgrade" $(TESTS)
+	$(PYTEST) -n 3 --dist loadfile -m "not slow and not cluster and not upgrade and not release" $(TESTS)
 
 # One build of llama.cpp then serves both .venv and the images.
-test-all test-upgrade bench-cluster: export LLAMA_CPP_BUILD = portable
+test-all test-upgrade test-release bench-cluster: export LLAMA_CPP_BUILD = portable
 
 test-all: test
 	@scripts/test-tools
@@ -29,6 +29,10 @@ test-all: test
 test-upgrade: install-dev
 	@scripts/test-tools
 	$(BIN)/pytest tests/upgrade
+
+test-release: install-dev
+	@scripts/test-tools
+	$(BIN)/pytest tests/release
 
 lint: install-dev
 	$(BIN)/ruff check .
@@ -57,6 +61,10 @@ images:
 
 push: images
 	@scripts/images push $(REGISTRY)
+
+release:
+	@scripts/release build $(REGISTRY)
+	@scripts/release publish $(REGISTRY)
 
 bench: install-dev
 	$(BIN)/python -m benchmarks $(ARGS)

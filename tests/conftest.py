@@ -6,12 +6,13 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-_FOLDERS = ("unit", "kernels", "chart", "model", "agents", "cluster", "upgrade")
+_FOLDERS = ("unit", "kernels", "chart", "model", "agents", "cluster", "upgrade", "release")
 _FOLDER_MARKS = {
     "chart": pytest.mark.slow,
     "agents": pytest.mark.slow,
     "cluster": pytest.mark.cluster,
     "upgrade": pytest.mark.upgrade,
+    "release": pytest.mark.release,
 }
 
 

@@ -44,13 +44,27 @@ jobs:
       # The test cluster takes root. With CI=true, a test that lacks its set-up fails instead of being skipped.
       - run: sudo env CI=true "PATH=$PATH" make test-all test-upgrade
 
+  # Publishes to a registry of its own, and installs from there.
+  release:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 150
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - uses: mamba-org/setup-micromamba@v2
+      - name: Make room for the images
+        run: sudo rm -rf /usr/share/dotnet /usr/local/lib/android /opt/ghc
+      - run: sudo env CI=true "PATH=$PATH" make test-release
+
   publish:
     if: startsWith(github.ref, 'refs/tags/v')
-    needs: [quick, all]
+    needs: [quick, all, release]
     runs-on: ubuntu-24.04
     timeout-minutes: 360
     permissions:
-      contents: read
+      contents: write
       packages: write
     env:
       TOKEN: ${{ secrets.GITHUB_TOKEN }}
@@ -60,14 +74,14 @@ jobs:
         run: 'grep -x "version: ${GITHUB_REF_NAME#v}" charts/modelserver/Chart.yaml'
       - name: Make room for the CUDA image
         run: sudo rm -rf /usr/share/dotnet /usr/local/lib/android /opt/ghc /opt/hostedtoolcache
-      - name: Log in
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          environment-name: release
+          create-args: kubernetes-helm=4 oras syft python=3.11
+      - name: Publish the images, their SBOMs, the chart and the wheel
+        shell: bash -el {0}
         run: |
-          echo "REGISTRY=ghcr.io/${GITHUB_REPOSITORY_OWNER,,}" >>"$GITHUB_ENV"
           docker login ghcr.io --username "$GITHUB_ACTOR" --password-stdin <<<"$TOKEN"
-          helm registry login ghcr.io --username "$GITHUB_ACTOR" --password-stdin <<<"$TOKEN"
-      - run: make push CUDA=1 REGISTRY="$REGISTRY"
-      - name: Publish the chart, pointing at those images
-        run: |
-          sed -i "s|^  registry: localhost$|  registry: $REGISTRY|" charts/modelserver/values.yaml
-          helm package charts/modelserver --destination dist
-          helm push dist/modelserver-*.tgz "oci://$REGISTRY/charts"
+          make release CUDA=1 REGISTRY="ghcr.io/${GITHUB_REPOSITORY_OWNER,,}"
+      - name: Attach the files to a GitHub release
+        run: GH_TOKEN=$TOKEN gh release create "$GITHUB_REF_NAME" --generate-notes dist/release/*
