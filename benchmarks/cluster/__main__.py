@@ -4,7 +4,7 @@ import argparse
 import random
 import sys
 
-from benchmarks.cluster import fleet, gateway, healing, routing, simulation, streams
+from benchmarks.cluster import fleet, gateway, healing, routing, siblings, simulation, streams
 from benchmarks.cluster.bench import Bench, on_cluster
 from benchmarks.cluster.faults import fault_run
 from benchmarks.cluster.full_cache import full_cache, large_models
@@ -19,9 +19,9 @@ PARTS = {
     "waking": gateway.waking,
     "routing": routing.routing,
     "node": healing.node_loss,
-    "fleet": fleet.fleet,
 }
-WITHOUT_CLUSTER = {"streams": streams.open_streams, "simulation": simulation.simulation}
+# These need no cluster, or make their own.
+WITHOUT_CLUSTER = {"streams": streams.open_streams, "simulation": simulation.simulation, "fleet": fleet.fleet}
 
 
 def show_fault_run(bench: Bench, options: argparse.Namespace) -> None:
@@ -34,7 +34,7 @@ def show_fault_run(bench: Bench, options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    names = [*WITHOUT_CLUSTER, *PARTS, "full-cache", "faults"]
+    names = [*WITHOUT_CLUSTER, *PARTS, "full-cache", "siblings", "faults"]
     parser = argparse.ArgumentParser(prog="python -m benchmarks.cluster", description="Run it on an idle machine.")
     parser.add_argument("--parts", nargs="+", choices=names, default=names)
     parser.add_argument("--rounds", type=int, default=5)
@@ -53,6 +53,9 @@ def main() -> None:
                 elif name == "full-cache":
                     # The cluster's network does not reach the Hub.
                     print(f"## {name}\n\n{bench.cluster.inside(full_cache, bench, large_models())}", flush=True)
+                elif name == "siblings":
+                    result = bench.cluster.inside(siblings.second_replica, bench, siblings.download())
+                    print(f"## {name}\n\n{result}", flush=True)
                 else:
                     print(f"## {name}\n\n{bench.cluster.inside(PARTS[name], bench)}", flush=True)
                 bench.clear()

@@ -1,58 +1,171 @@
-"""An operator that starts to find many ModelServers of zero replicas, none of which it has seen."""
+"""An operator and a gateway that start to find a fleet of sleeping models, with none of their objects made yet.
 
+Each size gets a cluster of its own. kube-proxy is suspended: on one small machine, its rules for 10,000 Services on
+each node would take the processor from what is measured.
+"""
+
+import asyncio
 import re
+import statistics
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from benchmarks.cluster.bench import SYSTEM, Bench
+import psutil
+from kubernetes.aio import config
+
+from benchmarks.cluster.bench import SYSTEM, Bench, on_cluster
 from benchmarks.report import table
+from modelserver_core import names
+from modelserver_core.kube.client import KubeClient
+from modelserver_core.kube.objects import Object, api_path
+from modelserver_core.sizing.resolution import Resolution
+from modelserver_core.spec.resource import Spec
+from modelserver_operator.manifests.resolve_job import build_stored_resolution
 from tests.support.machine import eventually
 from tests.support.manifests import manifest
 
-_REST_SECONDS = 60
+SIZES = (1000, 10_000)
+_EDITS = 21
+# Longer than a silent watch lasts, so that a renewal falls into it.
+_REST_SECONDS = 75
+_CONCURRENT_REQUESTS = 16
+_COMPONENTS = ("operator", "gateway")
+_WRITE_VERBS = "APPLY|PATCH|POST|PUT|DELETE"
 # All that the operator may write, but for its lease.
-_WRITES = re.compile(
-    r'^apiserver_request_total\{.*resource="(?:modelservers|services|deployments|controllerrevisions|jobs|events|pods'
-    r'|poddisruptionbudgets|endpointslices|persistentvolumeclaims)".*verb="(?:APPLY|PATCH|POST|PUT|DELETE)".*\} (\d+)',
-    re.MULTILINE,
-)
+_WRITTEN = "modelservers|services|deployments|controllerrevisions|jobs|events|pods|poddisruptionbudgets|endpointslices"
 
 
-def fleet(bench: Bench) -> str:
-    header = [
-        "ModelServers",
-        "all reconciled, s",
-        "operator's processor, s",
-        "its peak, MB",
-        f"writes in {_REST_SECONDS} s at rest",
+class _Figures(NamedTuple):
+    settle_seconds: float
+    operator_megabytes: float
+    gateway_megabytes: float
+    empty_edit_milliseconds: float
+    edit_milliseconds: float
+    writes_at_rest: int
+    lists_at_rest: int
+
+
+def fleet(seed: int) -> str:
+    results = []
+    for size in SIZES:
+        with on_cluster(1, seed) as bench:
+            results.append(bench.cluster.inside(_measure, bench, size))
+        print(f"{size}: {results[-1]}", flush=True)
+    header = ["ModelServers", "settled, s", "operator's peak, MB", "gateway's peak, MB"]
+    header += ["an edit before the fleet, ms", "an edit in it, ms"]
+    header += [f"writes in {_REST_SECONDS} s at rest", "lists of pods in that time"]
+    rows: list[list[object]] = [
+        [size, *(f"{value:.0f}" for value in result)] for size, result in zip(SIZES, results, strict=True)
     ]
-    return table(header, [_reconcile(bench, count) for count in (100, 1000)])
+    small, large = results
+    ratios = [f"{of_large / of_small:.1f}x" for of_small, of_large in zip(small[:3], large[:3], strict=True)]
+    return table(header, [*rows, ["ratio", *ratios, "", "", "", ""]])
 
 
-def _reconcile(bench: Bench, count: int) -> list[object]:
+def _measure(bench: Bench, size: int) -> _Figures:
     cluster = bench.cluster
+    bench.deploy()
+    empty_edit = _with_client(bench, _time_edits)
 
-    def writes() -> int:
-        return sum(map(int, _WRITES.findall(cluster.kubectl("get", "--raw", "/metrics"))))
-
-    cluster.kubectl("scale", "deployment/modelserver-operator", "--replicas=0", *SYSTEM)
+    _scale(bench, 0)
     eventually(lambda: not cluster.processes("modelserver operator"), 120, 1)
-    items = [manifest(f"model-{index}", replicas=0) for index in range(count)]
-    cluster.kubectl("create", "-f", "-", document={"apiVersion": "v1", "kind": "List", "items": items})
-    with bench.watching("modelservers", "{.metadata.name} {.status.phase}") as lines:
-        cluster.kubectl("scale", "deployment/modelserver-operator", "--replicas=1", *SYSTEM)
-        began, asleep = time.perf_counter(), set[str]()
-        while len(asleep) < count:
-            asleep |= {line} if (line := next(lines)).endswith("Sleeping") else set()
-        seconds = time.perf_counter() - began
-    time.sleep(15)  # Kubernetes' own controllers are still making the Services' endpoints.
-    [operator] = cluster.processes("modelserver operator")
-    work = sum(operator.cpu_times()[:2])
-    eventually(lambda: len(cluster.kubectl("get", "endpointslices", "-o", "name").split()) > count, 300, 5)
-    before = writes()
+    _with_client(bench, lambda client: _create_sleeping_models(client, size - 1))
+    for proxy in cluster.processes("kube-proxy --kubeconfig"):
+        proxy.suspend()
+    statuses_before = _requests(bench, "modelservers", "APPLY")
+    began = time.perf_counter()
+    _scale(bench, 1)
+    eventually(lambda: _requests(bench, "modelservers", "APPLY") >= statuses_before + size - 1, 3600, 2)
+    cluster.kubectl("rollout", "status", "deployment/modelserver-gateway", "--timeout=10m", *SYSTEM)
+    settle_seconds = time.perf_counter() - began
+
+    _wait_until_quiet(bench)
+    phases = _with_client(bench, _list_phases)
+    assert sorted(phases) == ["Ready"] + ["Sleeping"] * (size - 1), set(phases)
+    writes, lists = _requests(bench, _WRITTEN, _WRITE_VERBS), _requests(bench, "pods", "LIST")
     time.sleep(_REST_SECONDS)
-    peak = int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{operator.pid}/status").read_text())[0]) * 1024
-    row: list[object] = [count, f"{seconds:.1f}", f"{work:.1f}", f"{peak / 1e6:.0f}", writes() - before]
-    cluster.kubectl("delete", "--raw", "/apis/modelserver.dev/v1alpha1/namespaces/default/modelservers")
-    eventually(lambda: len(cluster.kubectl("get", "services", "-o", "name").split()) == 1, 600, 5)
-    return row
+    writes, lists = _requests(bench, _WRITTEN, _WRITE_VERBS) - writes, _requests(bench, "pods", "LIST") - lists
+    edit = _with_client(bench, _time_edits)
+
+    pods = cluster.get("pods", *SYSTEM)["items"]
+    assert not any(pod["status"]["containerStatuses"][0]["restartCount"] for pod in pods), "a pod has restarted"
+    operator, gateway = (_peak_megabytes(*cluster.processes(f"modelserver {name}")) for name in _COMPONENTS)
+    return _Figures(settle_seconds, operator, gateway, empty_edit, edit, writes, lists)
+
+
+def _with_client(bench: Bench, work: Callable[[KubeClient], Any]) -> Any:
+    async def run() -> Any:
+        client = KubeClient(await config.new_client_from_config(str(bench.cluster.kubeconfig)))
+        try:
+            return await work(client)
+        finally:
+            await client.aclose()
+
+    return asyncio.run(run())
+
+
+def _scale(bench: Bench, replicas: int) -> None:
+    deployments = [f"deployment/modelserver-{name}" for name in _COMPONENTS]
+    bench.cluster.kubectl("scale", *deployments, f"--replicas={replicas}", *SYSTEM)
+
+
+async def _create_sleeping_models(client: KubeClient, count: int) -> None:
+    """Give each what a model has once it has been resolved and has gone to sleep, so that none needs a pod."""
+    stored = [item["data"] async for item in client.list("ControllerRevision", "default")]
+    [resolution] = [Resolution.model_validate(data["resolution"]) for data in stored if "resolution" in data]
+    numbers = iter(range(count))
+
+    async def create_some() -> None:
+        for number in numbers:
+            document = manifest(f"model-{number}", model="org/gguf", autoscaling={"minReplicas": 0, "maxReplicas": 2})
+            resource = await client.request("POST", api_path(names.KIND, "default"), document)
+            revision = build_stored_resolution(resource, Spec.model_validate(resource["spec"]), resolution)
+            await client.request("POST", api_path("ControllerRevision", "default"), revision)
+            path = api_path(names.KIND, "default", f"model-{number}") + "/status"
+            await client.merge_patch(path, {"status": {"autoscaling": {"replicas": 0}}})
+
+    await asyncio.gather(*(create_some() for _ in range(_CONCURRENT_REQUESTS)))
+
+
+async def _time_edits(client: KubeClient) -> float:
+    """Return the median milliseconds from an edit of the model that is awake until its Service has the change."""
+    times = []
+    for _ in range(_EDITS):
+        began = time.perf_counter()
+        annotations = {"edited": str(began)}
+        await client.merge_patch(
+            api_path(names.KIND, "default", "test"), {"spec": {"service": {"annotations": annotations}}}
+        )
+        service: Object = {"metadata": {"annotations": {}}}
+        while not annotations.items() <= service["metadata"]["annotations"].items():
+            await asyncio.sleep(0.002)
+            service = await client.request("GET", api_path("Service", "default", "test"))
+        times.append(1000 * (time.perf_counter() - began))
+        await asyncio.sleep(0.3)
+    return statistics.median(times)
+
+
+async def _list_phases(client: KubeClient) -> list[str]:
+    return [item["status"]["phase"] async for item in client.list(names.KIND, "default")]
+
+
+def _requests(bench: Bench, resources: str, verbs: str) -> int:
+    """Count the requests that the API server has had."""
+    pattern = rf'^apiserver_request_total\{{.*,resource="(?:{resources})".*verb="(?:{verbs})".*\}} (\S+)'
+    metrics = bench.cluster.kubectl("get", "--raw", "/metrics")
+    return int(sum(map(float, re.findall(pattern, metrics, re.MULTILINE))))
+
+
+def _wait_until_quiet(bench: Bench) -> None:
+    """Wait for Kubernetes' own controllers, which are still making ReplicaSets and endpoints."""
+    earlier, writes = -1, 0
+    while writes != earlier:
+        time.sleep(5)
+        earlier, writes = writes, _requests(bench, f"{_WRITTEN}|replicasets|endpoints", _WRITE_VERBS)
+
+
+def _peak_megabytes(process: psutil.Process) -> float:
+    [kibibytes] = re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())
+    return int(kibibytes) * 1024 / 1e6
