@@ -78,8 +78,9 @@ def test_caller_that_does_not_sample_gets_no_spans_and_a_refused_one_gets_no_err
     ask(gateway, headers)
     refused, headers = new_trace()
     assert gateway.http.post("/v1/chat/completions", json={"model": "test"}, headers=headers).status_code == 400
-    [root] = receiver.trace(refused, ROOT)
-    assert (root.attributes["http.response.status_code"], root.has_failed) == (400, False)
+    root, attempt, chat = receiver.trace(refused, ROOT, "chat test")
+    assert [span.attributes["http.response.status_code"] for span in (root, chat)] == [400, 400]
+    assert [span.has_failed for span in (root, attempt, chat)] == [False] * 3
     assert unsampled not in {span.trace for span in receiver.spans}
 
 
