@@ -8,11 +8,8 @@ function createPicture(url) {
 }
 
 function attachPicture(url) {
-  const button = createElement("button");
-  button.type = "button";
+  const button = createButton(createPicture(url), "", () => button.remove());
   button.title = "Remove this picture";
-  button.append(createPicture(url));
-  button.addEventListener("click", () => button.remove());
   find("#attached").append(button);
 }
 
@@ -26,11 +23,12 @@ function takePictures() {
 function attachFiles(files) {
   for (const file of files) {
     if (!file.type.startsWith("image/")) {
-      showError(`${file.name} is not a picture.`);
+      showProblem(new Problem(`${file.name} is not a picture. Choose a PNG, JPEG, WebP or GIF file.`));
       continue;
     }
     const reader = new FileReader();
     reader.addEventListener("load", () => attachPicture(reader.result));
+    reader.addEventListener("error", () => showProblem(new Problem(`${file.name} cannot be read. Choose it again.`)));
     reader.readAsDataURL(file);
   }
 }
