@@ -25,7 +25,7 @@ def test_all_three_views_work_by_keyboard_alone(real_model, visit, phone):
     expect(playground.model).to_have_value("smollm2")
     page.keyboard.type("What is the capital of France?\n")
     expect(playground.answers).to_contain_text("Paris")
-    expect(playground.answers).to_contain_text("tokens/s")
+    expect(playground.answers).to_contain_text("first after")
     playground.wait_until_idle()
 
     def submit_next_view():

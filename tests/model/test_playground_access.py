@@ -88,7 +88,7 @@ def test_gateway_key_and_model_key_are_told_apart_and_work_together_in_every_vie
     playground.set("API key", "wrong")
     expect(playground.banner).to_have_text("The API key was refused. Correct it in Settings.")
     playground.set("API key", GATEWAY_KEY)
-    expect(playground.banner).to_contain_text("enter the model key")
+    expect(playground.banner).to_contain_text("needs a model key. Enter it in Settings.")
     choose(playground, "guarded")
     playground.set("Model key for", "wrong")
     refusal = f"The model key for {playground.model.input_value()} was refused. Correct it in Settings."
@@ -115,7 +115,7 @@ def test_models_key_is_not_sent_to_another_model(both_keys, visit):
     with playground.page.expect_request("**/v1/chat/completions") as sent:
         playground.ask("Hello")
     assert MODEL_KEY not in str(sent.value.headers)
-    expect(playground.banner).to_contain_text("enter the model key")
+    expect(playground.banner).to_contain_text("needs a model key. Enter it in Settings.")
 
 
 def test_wrong_key_is_refused_at_a_gateway_whose_list_of_models_needs_none(model_keys, visit):

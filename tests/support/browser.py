@@ -77,8 +77,13 @@ class Playground:
 
     def copy(self, within):
         """Click the Copy button in an element, and return what then can be pasted."""
-        within.get_by_role("button", name="Copy").click()
-        expect(within.get_by_role("button", name="Copied")).to_be_attached()
+        button = within.get_by_role("button", name="Copy")
+        # The button says "Copied" only for a moment, which polling could miss.
+        watch = button.evaluate_handle("""button => ({ label: new Promise(resolve => {
+            new MutationObserver(() => resolve(button.textContent)).observe(button, { childList: true });
+        }) })""")
+        button.click()
+        assert watch.evaluate("watch => watch.label") == "Copied"
         other_page = self.page.context.new_page()
         other_page.set_content("<textarea></textarea>")
         other_page.locator("textarea").press("ControlOrMeta+V")

@@ -3,13 +3,17 @@
 // The page is at the API's root or at its /ui, and a proxy may have put a prefix before either.
 const API_ROOT = location.origin + location.pathname.replace(/\/(ui)?$/, "") + "/";
 
+function fetchFromApi(path, options) {
+  return fetch(API_ROOT + path, options).catch(() => {
+    throw unreachable();
+  });
+}
+
 // Sends a POST, or a GET if there is no body. Returns the response if it is a success.
 async function sendRequest(path, body, signal) {
   const headers = keyHeaders(keysFor(body?.model));
   const options = body ? { method: "POST", body: JSON.stringify(body) } : { method: "GET" };
-  const response = await fetch(API_ROOT + path, { ...options, headers, signal }).catch(() => {
-    throw unreachable();
-  });
+  const response = await fetchFromApi(path, { ...options, headers, signal });
   if (response.ok) return response;
   if (response.status === 401) throw await refusedKeyProblem(body?.model);
   const errorBody = await response.json().catch(() => null);
@@ -19,10 +23,9 @@ async function sendRequest(path, body, signal) {
 // A 401 does not say which key was refused. The gateway's list of models needs only the API key, which tells them apart.
 async function refusedKeyProblem(model) {
   if (!isGateway || !model) return apiKeyProblem();
-  return sendRequest("v1/models").then(
-    () => modelKeyProblem(model),
-    (problem) => problem,
-  );
+  const isRefused = async (headers) => (await fetchFromApi("v1/models", { headers })).status === 401;
+  if (await isRefused(keyHeaders(keysFor()))) return apiKeyProblem();
+  return modelKeyProblem(model, await isRefused({}));
 }
 
 // Throws unless the server can be reached and the model takes the keys. Tokenizing is the cheapest request to a model.
@@ -55,6 +58,6 @@ async function* streamedChunks(response) {
 }
 
 async function detectGateway() {
-  const response = await fetch(API_ROOT, { headers: { accept: "application/json" } });
+  const response = await fetchFromApi("", { headers: { accept: "application/json" } });
   isGateway = (await response.json()).service === "modelserver-gateway";
 }

@@ -90,7 +90,8 @@ async function ask(signal) {
     takeBackQuestion(text, pictures);
     throw invalidSetting;
   }
-  const answers = await Promise.all(exchange.columns.map((column) => streamAnswer(column, requests[column.side], signal)));
+  const streams = exchange.columns.map((column) => streamAnswer(column, requests[column.side], signal));
+  const answers = await Promise.all(streams);
 
   const haveAllFailed = answers.every((answer) => answer.problem && answer.isEmpty);
   // The user may have started a new chat, or the next question, meanwhile.

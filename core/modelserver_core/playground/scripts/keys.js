@@ -54,10 +54,11 @@ function apiKeyProblem() {
   return settingProblem(find("#api-key"), message, "key");
 }
 
-function modelKeyProblem(model) {
+// A gateway that needs no key passes the API key on to the model.
+function modelKeyProblem(model, gatewayNeedsKey) {
   const { apiKey, modelKey } = keysFor(model);
   let message = `${model} needs a model key. Enter it in Settings.`;
-  if (apiKey) message = `The API key was refused by ${model}. Correct it in Settings, or enter the model key there.`;
+  if (apiKey && !gatewayNeedsKey) message = `The API key was refused by ${model}. Correct it in Settings.`;
   if (modelKey) message = `The model key for ${model} was refused. Correct it in Settings.`;
   return settingProblem(modelKeyField(model), message, "key");
 }

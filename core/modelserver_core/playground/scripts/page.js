@@ -58,6 +58,9 @@ async function waitForModels(lastProblem) {
 }
 
 find("#keys").addEventListener("change", checkKeys);
-find("#pickers").addEventListener("change", () => find("#key-status").replaceChildren());
+find("#pickers").addEventListener("change", () => {
+  find("#key-status").replaceChildren();
+  clearProblem();
+});
 showSettings(matchMedia("(min-width: 64rem)").matches);
 waitForModels();

@@ -12,8 +12,9 @@ function showToken(token) {
   find('#text .token[tabindex="0"]')?.setAttribute("tabindex", "-1");
   token.tabIndex = 0;
   const caption = createElement("figcaption", "", token.title);
-  const pin = createElement("p", "hint", token === pinnedToken ? "Pinned. Click it again to let go." : "Click it to pin it.");
-  find("#alternatives").replaceChildren(createElement("figure", "chart", caption, probabilityBars(token.alternatives), pin));
+  const chart = createElement("figure", "chart", caption, probabilityBars(token.alternatives));
+  if (token === pinnedToken) chart.append(createElement("p", "hint", "Pinned. Click the token to let go."));
+  find("#alternatives").replaceChildren(chart);
 }
 
 // While a token is pinned, the pointer can cross others on its way to the chart.
@@ -29,7 +30,7 @@ function moveToToken(token) {
   token.focus();
 }
 
-// A character may take several tokens, and all but the last of them have no text.
+// The token that ends a text has none of its own. Nor have the first tokens of a character that takes several.
 function visibleText(content) {
   const text = content.replaceAll("\n", "↵").replaceAll("\t", "⇥");
   return NO_SHAPE.test(text) ? `◌${text}` : text;

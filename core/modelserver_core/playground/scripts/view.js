@@ -1,5 +1,8 @@
 // What the three views share: a form that runs one task at a time, and can stop it.
 
+// Tokens that arrive in one burst say nothing about the model's speed.
+const MIN_SECONDS_FOR_SPEED = 0.1;
+
 class View {
   #running = null;
 
@@ -21,7 +24,7 @@ class View {
     });
     find(".stop", this.form).addEventListener("click", () => {
       this.stop();
-      this.input.focus();
+      this.focusInput();
     });
     document.addEventListener("keydown", (event) => {
       if (event.key === "Escape" && !this.section.hidden && !find("dialog[open]")) this.stop();
@@ -35,7 +38,7 @@ class View {
     this.#setRunning(controller);
     clearProblem();
     this.status.value = "";
-    this.input.focus();
+    this.focusInput();
     try {
       if (!find("#model").value) await listModels();
       await task(controller.signal);
@@ -48,6 +51,11 @@ class View {
 
   stop() {
     this.#running?.abort();
+  }
+
+  // Not on a touch screen, where the keyboard would come up and cover the answer.
+  focusInput() {
+    if (!matchMedia("(pointer: coarse)").matches) this.input.focus();
   }
 
   // Stop appears beside the submit button, not in its place, so that a double click cannot hit it.
@@ -79,8 +87,8 @@ function tokenCounter() {
     firstTokenAt ??= performance.now();
     const decodeSeconds = (performance.now() - firstTokenAt) / 1000;
     const figures = [tokens === 1 ? "1 token" : `${tokens} tokens`];
-    if (tokens > 1 && decodeSeconds > 0) figures.push(`${((tokens - 1) / decodeSeconds).toFixed(1)} tokens/s`);
-    figures.push(`first after ${((firstTokenAt - startedAt) / 1000).toFixed(2)} s`);
+    if (decodeSeconds > MIN_SECONDS_FOR_SPEED) figures.push(`${((tokens - 1) / decodeSeconds).toFixed(1)} tokens/s`);
+    figures.push(`first after ${((firstTokenAt - startedAt) / 1000).toFixed(2)}\u00a0s`);
     return figures.join(" · ");
   };
 }
