@@ -72,3 +72,12 @@ def test_context_shows_all_that_each_slice_holds_and_what_it_lacks(scripted_serv
     assert ["Paris" in seen for seen in quotes.locator("mark").all_text_contents()] == [True, False, False, False]
     assert quotes.evaluate_all("all => all.every(quote => quote.scrollHeight === quote.clientHeight)")
     expect(quotes.first).to_be_in_viewport(ratio=1)
+
+
+def test_tokens_with_no_spaces_between_them_wrap_on_a_phone(scripted_server, visit):
+    playground = visit(scripted_server.url, phone=True)
+    playground.submit_in("Tokens", script("1234567890" * 5 + "日本語" * 8))
+    right_edges = playground.page.locator(".token").evaluate_all(
+        "all => all.map(one => one.getBoundingClientRect().right)"
+    )
+    assert max(right_edges) <= playground.page.viewport_size["width"]

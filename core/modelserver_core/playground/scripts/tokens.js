@@ -50,6 +50,8 @@ function addToken({ content, logprobs, probability }) {
     showToken(token);
   });
   tokens.push(token);
+  // A line breaks before a token's space, so that the token stays in one piece.
+  if (content.startsWith(" ")) find("#text").append(createElement("wbr"));
   find("#text").append(token, content.replace(/[^\n]/g, ""));
   if (tokens.length === 1) showToken(token);
 }
