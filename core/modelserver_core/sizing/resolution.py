@@ -88,6 +88,8 @@ class Resolution(_Stored):
     """The number of files of a split GGUF model."""
     node_cores: int = Field(ge=1, le=2**16)
     node_has_bfloat16: bool = False
+    own_task: Task | None = None
+    """What `task: auto` is expected to find."""
     refused_tasks: dict[str, Problem] = Field(default_factory=dict, max_length=4)
     """For each value of `spec.task` that is certain to fail, the reason. The task can change without a new Job."""
 

@@ -202,13 +202,41 @@ class Cache:
                     log.info("Removing %s, which is no longer used", name)
                     shutil.rmtree(folder, ignore_errors=True)
 
+    def remove(self, is_chosen: Callable[[str], bool]) -> list[str]:
+        """Remove the models whose names in `entries` are chosen, but no folder that another model needs.
+
+        Returns the names of those that a process holds, which stay.
+        """
+        chosen_folders = {entry.folder for entry in self.entries() if is_chosen(entry.model)}
+        needed_folders: set[Path] = set()
+        held = []
+        for record_path in self._record_paths():
+            with contextlib.suppress(FileNotFoundError, ValueError):
+                record = json.loads(record_path.read_bytes())
+                folders = {self.root / name for name in record["folders"]}
+                if not is_chosen(_model_name(record)):
+                    needed_folders |= folders
+                elif _remove_unless_held(record_path):
+                    chosen_folders |= folders
+                else:
+                    needed_folders |= folders
+                    held.append(_model_name(record))
+        # A record may also name a folder of the user's own, which is no entry.
+        for folder in (chosen_folders - needed_folders) & set(self._entry_folders()):
+            try:
+                with self.lock(folder, blocking=False):
+                    shutil.rmtree(folder)
+            except BlockingIOError:
+                held.append(self._stored_name(folder))
+        return held
+
     def _last_uses(self) -> dict[str, _Use]:
         """Map the name of each recorded folder to its most recent use."""
         last_uses: dict[str, _Use] = {}
         for record_path in self._record_paths():
             with contextlib.suppress(FileNotFoundError, ValueError):
                 record = json.loads(record_path.read_bytes())
-                use = _Use(record_path.stat().st_mtime, record.get("model") or record["folders"][0])
+                use = _Use(record_path.stat().st_mtime, _model_name(record))
                 for name in record["folders"]:
                     if name not in last_uses or use > last_uses[name]:
                         last_uses[name] = use
@@ -227,6 +255,11 @@ class Cache:
 
     def _record_paths(self) -> Iterator[Path]:
         return self.root.glob("records/*.json")
+
+
+def _model_name(record: Mapping[str, Any]) -> str:
+    name: str = record.get("model") or record["folders"][0]
+    return name
 
 
 def _sizes_match(expected: Mapping[Path, dict[str, Any]]) -> bool:

@@ -1,14 +1,18 @@
 """Downloads files in parallel ranges, resumes interrupted downloads, and renames a file into place once verified."""
 
+import contextlib
 import hashlib
 import json
 import os
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import FIRST_EXCEPTION, CancelledError, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from weakref import WeakSet
+
+import httpx2
 
 from modelserver_core.spec.status import ModelServerError
 from modelserver_serving.weights import http
@@ -24,13 +28,13 @@ _HASH_INTERVAL_SECONDS = 0.02
 _HASH_BLOCK_BYTES = 2**20
 _UNBOUNDED = 2**62
 
-_stop_events: WeakSet[threading.Event] = WeakSet()
+_transfers: WeakSet["_Transfer"] = WeakSet()
 
 
 def abandon_downloads() -> None:
     """Make all downloads raise CancelledError. Python would wait for their threads before it exits."""
-    for stop in list(_stop_events):
-        stop.set()
+    for transfer in list(_transfers):
+        transfer.stop()
 
 
 @dataclass(frozen=True)
@@ -143,7 +147,8 @@ class _Transfer:
         self._remote_version = key_of(remote.size, remote.sha256, remote.git_sha1, remote.precondition)
         self._size = _UNBOUNDED if remote.size is None else remote.size
         self._stop = threading.Event()
-        _stop_events.add(self._stop)
+        self._hang_ups: set[Callable[[], None]] = set()
+        _transfers.add(self)
         self._hash = hashlib.sha256()
         self._hashed_bytes = 0
         missing = self._read_journal()
@@ -161,11 +166,32 @@ class _Transfer:
                 downloads = [pool.submit(self._download_range, byte_range) for byte_range in self._ranges]
                 self._wait_for(downloads, progress)
             finally:
-                self._stop.set()
+                self.stop()
                 pool.shutdown(cancel_futures=True)
             hashing.result()
             self._hash_up_to(os.fstat(self._descriptor).st_size)
         return self._hash.hexdigest()
+
+    def stop(self) -> None:
+        """Make the threads end, also those that wait for a server which has gone silent."""
+        self._stop.set()
+        for hang_up in list(self._hang_ups):
+            hang_up()
+
+    @contextlib.contextmanager
+    def _get_until_stopped(self, headers: Mapping[str, str]) -> Iterator[httpx2.Response]:
+        try:
+            with http.get(self._remote.address, headers) as response:
+                hang_up = partial(http.hang_up, response)
+                self._hang_ups.add(hang_up)
+                try:
+                    yield response
+                finally:
+                    self._hang_ups.discard(hang_up)
+        finally:
+            # Our own hanging up is neither an error to retry nor the file's end.
+            if self._stop.is_set():
+                raise CancelledError
 
     def _wait_for(self, downloads: list[Future[None]], progress: Callable[[int], None]) -> None:
         """Report progress and update the journal until all ranges have arrived or one has failed."""
@@ -244,7 +270,7 @@ class _Transfer:
         elif byte_range != _Range(0, self._size):
             headers["Range"] = f"bytes={byte_range.position}-{byte_range.end - 1}"
 
-        with http.get(remote.address, headers) as response:
+        with self._get_until_stopped(headers) as response:
             content_range = response.headers.get("Content-Range", "")
             if "Range" in headers and not content_range.startswith(f"bytes {byte_range.position}-"):
                 raise _RangeIgnoredError

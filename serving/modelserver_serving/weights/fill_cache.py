@@ -14,7 +14,7 @@ from modelserver_serving.weights.convert.run import check_tokenizer, convert
 from modelserver_serving.weights.convert.tool import RELEASE, converter_folder
 from modelserver_serving.weights.errors import disk_full, reject_malformed
 from modelserver_serving.weights.hashing import key_of, sha256_of
-from modelserver_serving.weights.headers import Header, read_header
+from modelserver_serving.weights.headers import Header, is_gguf_file, read_header
 from modelserver_serving.weights.image_encoder import find_in_repository
 from modelserver_serving.weights.preflight.repository import read_repository
 from modelserver_serving.weights.preflight.verdict import examine, with_working_backend
@@ -191,9 +191,8 @@ def _convert_once(
 
 def _check_is_gguf(spec: Spec, path: Path, cache: Cache) -> None:
     """Raise NotAModel, and delete the file if it was downloaded, unless it starts like a GGUF file."""
-    with path.open("rb") as file:
-        if file.read(4) == b"GGUF":
-            return
+    if is_gguf_file(path):
+        return
     if path.is_relative_to(cache.root):
         path.unlink()  # It is probably a sign-in or error page, and the next try may get the real file.
     raise ModelServerError(

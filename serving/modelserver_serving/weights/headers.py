@@ -6,6 +6,7 @@ The libraries' own readers need the whole file, and take seconds for a vocabular
 import json
 import math
 import struct
+from pathlib import Path
 from typing import IO, Any
 
 from modelserver_core.spec.status import ModelServerError
@@ -26,14 +27,22 @@ _GGUF_ARRAY = 9
 _GGUF_NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 
 
-def read_header(name: str, stream: IO[bytes]) -> Header:
-    """Parse the start of a file, in the format that its name implies.
+def is_gguf_file(path: Path) -> bool:
+    """Tell by a file's first bytes, since Ollama names its files after their digests."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(4) == b"GGUF"
+
+
+def read_header(name: str, stream: IO[bytes], is_gguf: bool = False) -> Header:
+    """Parse the start of a file, in the format that its name implies unless it is known to be GGUF.
 
     GGUF gives its metadata. Safetensors gives the number of `parameters`, how many of them are `mxfp4`, and the size
     of its `largest` tensor. Any other file is read as a JSON object.
     """
     try:
-        if name.lower().endswith(".gguf"):
+        if is_gguf or name.lower().endswith(".gguf"):
             return _read_gguf(_BoundedReader(stream))
         if name.endswith(".safetensors"):
             return _read_safetensors(_BoundedReader(stream))

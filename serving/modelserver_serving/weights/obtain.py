@@ -1,5 +1,6 @@
 """Returns the files that a backend can open for a spec: from the cache or, on a miss, through `fill_cache`."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 from modelserver_core.protocol.siblings import Listing, SharedWeights, Siblings
@@ -66,6 +67,11 @@ def reopen(spec: Spec, folder: Path, pin: str | None, verify: bool) -> Weights:
     if weights is None:
         raise ModelServerError("WeightsDamaged", "The weights are damaged or gone. A new pod will fetch them again.")
     return weights
+
+
+def hold(spec: Spec, folder: Path) -> Callable[[], None]:
+    """Keep the weights that `obtain` left in the cache from being removed, until the returned function is called."""
+    return Cache(folder).hold(_cache_key(spec, None))
 
 
 def offer_to_siblings(spec: Spec, folder: Path, pin: str | None, token: str) -> SharedWeights | None:

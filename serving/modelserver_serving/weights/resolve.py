@@ -35,8 +35,8 @@ def resolve(spec: Spec, for_sidecar: bool = False) -> Resolution:
         selection, sizes = source.list_files()
         verdict = examine(spec, source, selection, for_sidecar)
         selection = verdict.selection
-        weight_files = [name for name in selection.files if name.lower().endswith((".gguf", ".safetensors"))]
         is_gguf = selection.action == "serve-gguf"
+        weight_files = [name for name in selection.files if is_gguf or name.lower().endswith(".safetensors")]
         tensor_headers = [] if is_gguf else [source.read_header(name) for name in weight_files]
         largest_tensor = max((tensors["largest"] for tensors in tensor_headers), default=0)
         if selection.action == "convert":
@@ -59,6 +59,7 @@ def resolve(spec: Spec, for_sidecar: bool = False) -> Resolution:
             parts=len(weight_files) if is_gguf else 1,
             node_cores=psutil.cpu_count(logical=False) or 1,
             node_has_bfloat16=_cpu_has_bfloat16(),
+            own_task=verdict.own_task,
             refused_tasks=verdict.refused_tasks,
         )
 

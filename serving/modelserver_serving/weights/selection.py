@@ -146,7 +146,7 @@ def _select_named_gguf(spec: Spec, paths: list[str], named_path: str) -> Selecti
     if not parts:
         choices = _describe_choices(_gguf_models(paths))
         raise ModelServerError("ModelNotFound", f"{spec.reference} does not exist.{choices}")
-    return _gguf_selection(spec, parts)
+    return gguf_selection(spec, parts)
 
 
 def _select_from_folder(spec: Spec, paths: list[str], folder: str) -> Selection:
@@ -173,7 +173,7 @@ def _select_from_folder(spec: Spec, paths: list[str], folder: str) -> Selection:
         return Selection("convert", safetensors_files, folder)
     if len(matching) == 1:
         [parts] = matching.values()
-        return _gguf_selection(spec, parts)
+        return gguf_selection(spec, parts)
 
     hint = "set spec.quantization, or add a file's name to spec.model."
     if matching:
@@ -189,7 +189,7 @@ def _select_from_folder(spec: Spec, paths: list[str], folder: str) -> Selection:
     )
 
 
-def _gguf_selection(spec: Spec, parts: list[str]) -> Selection:
+def gguf_selection(spec: Spec, parts: list[str]) -> Selection:
     """Select a GGUF model, after checking that the backend can serve it and that no part is missing."""
     if spec.backend == "transformers":
         raise ModelServerError(

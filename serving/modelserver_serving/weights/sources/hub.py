@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import quote, urlsplit
 
-from huggingface_hub import get_token
+from huggingface_hub import get_token, is_offline_mode
 
 from modelserver_core.spec.reference import HubReference
 from modelserver_core.spec.resource import Spec
@@ -25,6 +25,12 @@ _MAX_PAGES = 200
 
 def open_source(spec: Spec, reference: HubReference, pin: str | None) -> RemoteFiles:
     """List the repository at the commit `pin` or, without a pin, at the reference's revision."""
+    if is_offline_mode():
+        raise ModelServerError(
+            "Unreachable",
+            f"{reference.repo} is not in the cache, and HF_HUB_OFFLINE is set: unset it, or fill the cache with "
+            "`modelserver pull` where the Hub can be reached.",
+        )
     repository = _Repository(reference.repo)
     try:
         commit = pin or repository.commit_of(reference.revision)

@@ -4,15 +4,15 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from modelserver_core.names import CLAIM_FOLDER
+from modelserver_core.names import CLAIM_FOLDER, MANIFEST_FILE
 from modelserver_core.spec.reference import ClaimReference, PathReference
 from modelserver_core.spec.resource import Spec
 from modelserver_core.spec.status import ModelServerError
 from modelserver_serving.weights.errors import wrong_digest
 from modelserver_serving.weights.hashing import sha256_of
-from modelserver_serving.weights.headers import Header, read_header
+from modelserver_serving.weights.headers import Header, is_gguf_file, read_header
 from modelserver_serving.weights.progress import Progress
-from modelserver_serving.weights.selection import Selection, select
+from modelserver_serving.weights.selection import Selection, gguf_selection, select
 
 
 class LocalFiles:
@@ -23,6 +23,9 @@ class LocalFiles:
         self.pin: str | None = None
         self.folder = path if is_folder else path.parent
         self._spec = spec
+        if path.suffix.lower() != ".gguf" and is_gguf_file(path):
+            self._selection = gguf_selection(spec, [path.name])
+            return
         # listdir raises for an unreadable folder, where glob would silently find nothing.
         files = [self.folder / name for name in os.listdir(self.folder)]
         if is_folder:
@@ -35,7 +38,7 @@ class LocalFiles:
 
     def read_header(self, name: str) -> Header:
         with (self.folder / name).open("rb") as stream:
-            return read_header(name, stream)
+            return read_header(name, stream, is_gguf=self._selection.action == "serve-gguf")
 
     def download_bytes(self) -> int:
         return 0
@@ -51,7 +54,9 @@ def open_source(spec: Spec, reference: PathReference | ClaimReference, pin: str 
     """Find the path that the reference names."""
     if isinstance(reference, PathReference):
         path = Path(reference.path).expanduser().absolute()
-        hint = "In a pod, a path must lie in spec.pod.volumeMounts"
+        hint = "Check spec.model"
+        if Path(MANIFEST_FILE).exists():
+            hint = "In a pod, a path must lie in spec.pod.volumeMounts"
     elif Path(CLAIM_FOLDER).exists():
         path = Path(CLAIM_FOLDER, reference.path)
         hint = "The path starts at the volume's root"
