@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+
+from aiohttp import web
 
 from modelserver_core.names import GATEWAY
 from modelserver_core.process.tracing import Tracing
@@ -40,7 +42,8 @@ class Gateway:
     ) -> None:
         """`is_local` is true under `modelserver run`. `loopback_only` rejects any Host header but loopback."""
         self.catalog = catalog
-        self.is_local = is_local
+        self.own_pages: Mapping[str, Callable[[web.BaseRequest], Awaitable[web.Response]]] = {}
+        """Handlers for GET requests, by path, with which `modelserver run` offers what a pod does."""
         self.peer_secret = new_peer_secret()
         """Credentials, callers' ids and cache scopes derive from it. Whoever starts the gateway sets the shared one."""
         self.admission = Admission(catalog, settings.keys_folder, is_local, loopback_only)

@@ -9,6 +9,7 @@ from opentelemetry.trace import INVALID_SPAN, Span
 
 from modelserver_core.process import tracing
 from modelserver_core.protocol.errors import RequestError
+from modelserver_core.protocol.frames import count_events
 from modelserver_core.protocol.request_ids import new_request_id
 from modelserver_gateway.auth.callers import Client
 from modelserver_gateway.auth.token_meter import Ending, TokenMeter
@@ -54,7 +55,7 @@ async def metered(parts: AsyncIterator[ResponsePart], record: UsageRecord) -> As
     try:
         async for part in parts:
             if isinstance(part, bytes):
-                meter.record_events(part.count(b"data: "))
+                meter.record_events(count_events(record.route, part))
             else:
                 is_success = part.status == 200
                 if part.body is None:

@@ -2,6 +2,7 @@
 
 import socket
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -39,5 +40,9 @@ class ServeOptions:
     """What the model's other pods may take from this one."""
     on_weights: Callable[[Weights], None] = lambda weights: None
     """Called once the weights are on disk."""
+    on_ready: Callable[[list[str]], None] = lambda names: None
+    """Called with the model's names once it answers."""
+    replaced: Future[None] | None = None
+    """Done when another server has taken over the socket. This one then finishes its answers, and stops."""
     on_failure: Callable[[Problem], None] = lambda problem: None
     """Called when the model cannot be served any more."""

@@ -14,7 +14,7 @@ from modelserver_core.process.logs import RecentLogs
 from modelserver_core.process.tracing import Tracing
 from modelserver_core.protocol import internal
 from modelserver_core.protocol.access import is_loopback
-from modelserver_core.protocol.timeouts import POD_LAME_DUCK_SECONDS, SERVER_KEEP_ALIVE_SECONDS
+from modelserver_core.protocol.timeouts import HANDOVER_SECONDS, POD_LAME_DUCK_SECONDS, SERVER_KEEP_ALIVE_SECONDS
 from modelserver_core.spec.resource import ModelServer
 from modelserver_core.spec.status import ModelServerError, Problem
 from modelserver_serving.api import connections
@@ -42,9 +42,20 @@ class _DrainingServer(uvicorn.Server):
         self._model = model
         self._tracing = tracing
 
+    async def stop_once_replaced(self, replaced: Future[None]) -> None:
+        """Accept no more connections, and stop when the open answers are done, however long they take."""
+        await asyncio.wrap_future(replaced)
+        for server in self.servers:
+            server.close()
+        self.config.timeout_lame_duck = HANDOVER_SECONDS
+        self.config.timeout_graceful_shutdown = None
+        self.should_exit = True
+
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         message = "The server is stopping, and this answer did not finish in time."
-        asyncio.get_running_loop().call_later(self._model.spec.rollout.drain_seconds, self._model.end_answers, message)
+        if self.config.timeout_graceful_shutdown is not None:
+            drain_seconds = self._model.spec.rollout.drain_seconds
+            asyncio.get_running_loop().call_later(drain_seconds, self._model.end_answers, message)
         await super().shutdown(sockets)
         await asyncio.to_thread(self._tracing.close)
 
@@ -69,6 +80,8 @@ async def _serve(
     background_tasks = [asyncio.create_task(_announce(model, options))]
     if options.in_pod and isinstance(model, LocalModel):
         background_tasks.append(asyncio.create_task(_exit_after_engine_oom(model, server)))
+    if options.replaced:
+        background_tasks.append(asyncio.create_task(server.stop_once_replaced(options.replaced)))
 
     await server.serve([options.listener])
 
@@ -180,3 +193,4 @@ async def _announce(model: ServedModel, options: ServeOptions) -> None:
     if info.device:
         backend += f" on {info.device}, {info.threads} threads, context of {info.context_length} tokens"
     log.log(level, "Serving %s at %s/v1 (%s, %d at once)", model.name, address, backend, info.concurrency)
+    options.on_ready(model.names)

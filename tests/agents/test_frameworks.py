@@ -12,7 +12,7 @@ CASES = [
     *[("python", "openai_agents.py", api, ANSWER) for api in ("chat", "responses", "stored")],
     *[("python", "pydantic_agent.py", api, script_call("final_result", FORECAST)) for api in ("chat", "responses")],
     ("python", "pydantic_agent.py", "messages", script_call("final_result", FORECAST)),
-    *[("python", "langchain_agent.py", api, ANSWER) for api in ("chat", "responses", "messages")],
+    *[("python", "langchain_agent.py", api, ANSWER) for api in ("chat", "responses", "messages", "ollama")],
     *[("node", "vercel_agent.js", api, ANSWER) for api in ("chat", "responses", "messages")],
 ]
 

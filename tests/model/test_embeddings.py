@@ -1,6 +1,7 @@
 """Embedding and reranking against sentence-transformers. That is imported late, to keep test collection quick."""
 
 import numpy as np
+import ollama
 import openai
 import pytest
 
@@ -61,13 +62,38 @@ def test_vectors_match_sentence_transformers_in_both_encodings(embedder, referen
         ({"input": ["a", LONG]}, "Input 1 is too long: 1002 tokens > 256 maximum"),
         ({"input": "a " * 2**22}, "Input 0 is too long: 8388608 characters"),
         ({"input": [[101, 102]]}, "check_embedding_ctx_length=False"),
-        ({"input": ["a", ""]}, "empty"),
+        ({"input": ["a", ""]}, "Input 1 is empty"),
+        ({"input": "a b", "extra_body": {"truncate_prompt_tokens": 1}}, "Input 0 cannot be cut to 1 tokens"),
         ({"input": "a", "dimensions": 385}, "384 dimensions"),
     ],
 )
 def test_input_that_would_give_a_wrong_vector_is_refused(embedder, options, message):
     with pytest.raises(openai.BadRequestError, match=message):
         embedder.openai.embeddings.create(model="x", **options)
+
+
+@pytest.mark.parametrize("fields", [{"truncate": True}, {"truncate": "END"}, {"truncate_prompt_tokens": -1}])
+def test_request_can_have_long_inputs_cut(embedder, reference, fields):
+    vectors = embed(embedder, ["a", LONG], encoding_format="float", extra_body=fields)
+    assert (vectors * reference.encode(["a", LONG])).sum(axis=1).min() > 0.999
+
+
+def test_inputs_are_cut_to_a_number_of_tokens_that_includes_the_models_own(embedder):
+    cut = embed(embedder, ["A cat sat. It purred."], encoding_format="float", extra_body={"truncate_prompt_tokens": 6})
+    assert cut == pytest.approx(embed(embedder, ["A cat sat."], encoding_format="float"), abs=1e-4)
+
+
+def test_ollamas_client_embeds_and_cuts_long_inputs_unless_told_not_to(embedder, reference):
+    client = ollama.Client(embedder.url)
+    reply = client.embed("test", [TEXTS[0], LONG])
+    assert (np.array(reply.embeddings) * reference.encode([TEXTS[0], LONG])).sum(axis=1).min() > 0.999
+    assert reply.prompt_eval_count == 6 + 256
+    assert client.embeddings("test", TEXTS[0]).embedding == pytest.approx(reply.embeddings[0], abs=1e-3)
+    assert len(client.embed("test", "a", dimensions=8).embeddings[0]) == 8
+    assert client.embed("test").embeddings == []
+    assert client.show("test").capabilities == ["embedding"]
+    with pytest.raises(ollama.ResponseError, match="Input 1 is too long"):
+        client.embed("test", ["a", LONG], truncate=False)
 
 
 def test_chat_with_an_embedding_model_names_the_right_route(embedder):
@@ -103,6 +129,11 @@ def test_reranker_scores_as_sentence_transformers_does():
         }
         [best] = server.http.post("/v1/rerank", json=body).json()["results"]
         assert server.http.post("/v1/rerank", json={"query": query, "documents": [LONG]}).status_code == 400
+        cut = server.http.post("/v1/rerank", json={"query": query, "documents": [LONG * 9], "truncate": True})
+        assert cut.json()["usage"]["total_tokens"] == 512
+        for path in ("/v2/rerank", "/rerank", "/v1/reranking"):
+            assert server.http.post(path, json=body).json()["results"] == [best]
+        assert server.http.post("/v1/rerank", json={"query": query, "documents": []}).json()["results"] == []
     assert [result["index"] for result in results] == np.argsort(-expected).tolist()
     assert [result["relevance_score"] for result in results] == pytest.approx(np.sort(expected)[::-1], rel=1e-3)
     assert results[0]["document"]["text"] == TEXTS[1]

@@ -87,7 +87,7 @@ def losing_a_replica(gateway, fuse):
 
 
 def test_one_address_serves_every_model_and_route(gateway):
-    names = ["default/org/alias", "default/single", "default/test"]
+    names = ["org/alias", "single", "test"]
     assert [model.id for model in gateway.openai.models.list()] == names
     assert [model.id for model in gateway.anthropic.models.list()] == names
 
@@ -115,14 +115,16 @@ def comparable(events):
         return str(numbers.setdefault(match[0], len(numbers)))
 
     text = re.sub(r"[0-9a-f]{24}", number_of, "\n".join(events))
-    varying_fields = "created|created_at|completed_at|cached_tokens|cache_read_input_tokens|input_tokens"
-    return re.sub(rf'"({varying_fields})":\d+', "", text)
+    varying_fields = "created|created_at|completed_at|cached_tokens|cache_read_input_tokens|input_tokens|\\w+_duration"
+    return re.sub(rf'"({varying_fields})":(\d+|"[^"]*")', "", text)
 
 
 CHAT = {"messages": user(SLOW + script(TEXT + CALLS)), "tools": [{"function": TOOL}]}
 USAGE = {"stream_options": {"include_usage": True}}
 STREAMS = {
     "chat": ("/v1/chat/completions", CHAT | USAGE | {"logprobs": True}),
+    "ollama-chat": ("/api/chat", CHAT | {"logprobs": True}),
+    "ollama-generate": ("/api/generate", {"prompt": SLOW + script(TEXT)}),
     "completions": ("/v1/completions", {"prompt": SLOW + script(TEXT), "max_tokens": 99, "logprobs": 1, "echo": True}),
     "responses": (
         "/v1/responses",
@@ -140,6 +142,8 @@ def test_stream_is_the_same_event_for_event_when_its_replica_is_killed(gateway, 
     def stream_events():
         lines = gateway.http.post(path, json={"model": "test", "stream": True, **body}).text.split("\n")
         # No checkpoint reaches the client.
+        if path.startswith("/api/"):
+            return [json.dumps(json.loads(line), separators=(",", ":")) for line in lines[:-1]]
         assert all(line in ("", ": ping") or line.startswith(("data: ", "event: ")) for line in lines)
         return [line for line in lines if line.startswith("data: ")]
 

@@ -4,6 +4,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import anthropic
+import ollama
 import openai
 import pytest
 from PIL import Image
@@ -237,3 +238,19 @@ def test_smolvlm_answers_as_transformers_pipeline_and_goes_on_from_the_cache(bac
         messages += [first.choices[0].message, *user("Where?")]
         second = server.openai.chat.completions.create(model="a", messages=messages, max_tokens=1)
         assert second.usage.prompt_tokens_details.cached_tokens >= first.usage.prompt_tokens - 1
+
+
+def test_ollamas_routes_read_an_image_as_chat_completions_does(tiny_server):
+    client = ollama.Client(tiny_server.url)
+    expected = answer(tiny_server, image_part(PICTURE))
+    options = {"num_predict": GREEDY["max_tokens"]}
+    message = {"role": "user", "content": QUESTION["text"], "images": [encoded(PICTURE)]}
+    assert client.chat("test", [message], options=options).message.content == expected
+    assert client.generate("test", QUESTION["text"], images=[encoded(PICTURE)], options=options).response == expected
+    assert "vision" in client.show("test").capabilities
+
+
+def test_rendered_prompt_shows_where_an_image_stands(tiny_server):
+    body = {"messages": user([image_part(PICTURE), QUESTION])}
+    prompt = tiny_server.http.post("/v1/chat/completions/render", json=body).json()["prompt"]
+    assert prompt.index(" image tokens]") < prompt.index(QUESTION["text"])

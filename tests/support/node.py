@@ -1,4 +1,4 @@
-"""Runs a script that uses npm's `openai` client."""
+"""Runs a script that uses npm's `openai` or `ollama` client."""
 
 import json
 import shutil

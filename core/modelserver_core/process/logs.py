@@ -9,6 +9,8 @@ from datetime import UTC, datetime
 from modelserver_core.spec.status import ModelServerError
 
 LOG_FORMAT_VARIABLE = "MODELSERVER_LOG_FORMAT"
+MODEL_VARIABLE = "MODELSERVER_LOG_MODEL"
+"""`modelserver run` sets it for its children, which share one terminal, so that each line names its model."""
 KEPT_LINES = 1000
 _MAX_MESSAGE_CHARACTERS = 8000
 _OUR_PACKAGES = (
@@ -82,4 +84,7 @@ def _wants_json(by_default: bool) -> bool:
 
 def _fields(record: logging.LogRecord) -> dict[str, object]:
     """Return the structured fields that a caller gave as `extra={"fields": {...}}`."""
-    return getattr(record, "fields", {})
+    fields: dict[str, object] = getattr(record, "fields", {})
+    if model := os.environ.get(MODEL_VARIABLE):
+        return {"model": model, **fields}
+    return fields

@@ -22,6 +22,15 @@ _ANTHROPIC_TYPES = {
     502: "api_error",
     503: "overloaded_error",
 }
+_OLLAMA_CHANGES = {
+    "pull": "add it to a manifest, or run `modelserver pull`",
+    "create": "write a manifest, whose `defaults` and `adapters` do what a Modelfile does",
+    "blobs": "name the file in a manifest's `model`",
+    "copy": "add the new name to the manifest's `aliases`",
+    "push": "upload its files to a hub or a registry",
+    "delete": "remove it from the manifest, and run `modelserver cache remove`",
+}
+"""Ollama's routes that change a model, and what to do instead."""
 _OPENAI_TYPES = {**_SHARED_TYPES, 500: "server_error", 502: "server_error", 503: "server_error"}
 
 
@@ -62,9 +71,13 @@ def missing_key(where: str = "`Authorization: Bearer KEY` or `x-api-key: KEY`") 
 
 
 def unknown_route(method: str, path: str, status: int = 404) -> RequestError:
+    action = path.removeprefix("/api/").partition("/")[0]
+    if action in _OLLAMA_CHANGES:
+        message = f"Models here are changed by their manifests, not through the API: {_OLLAMA_CHANGES[action]}."
+        return RequestError(message, "unsupported_feature", 405)
     message = (
         f"There is no route {method} {path[:200]}; GET / lists them. "
-        "OpenAI clients need /v1 at the end of their base URL, and Anthropic clients must not have it."
+        "OpenAI clients need /v1 at the end of their base URL, and Anthropic's and Ollama's must not have it."
     )
     return RequestError(message, "unknown_route", status)
 
@@ -99,6 +112,12 @@ class AnthropicError(TypedDict):
     request_id: str
 
 
+class OllamaError(TypedDict):
+    """The body of an error in Ollama's API."""
+
+    error: str
+
+
 def openai_error(error: RequestError) -> OpenAIError:
     error_type = _OPENAI_TYPES.get(error.status, "invalid_request_error")
     return {"error": {"message": str(error), "type": error_type, "param": error.param, "code": error.code}}
@@ -113,10 +132,16 @@ def is_anthropic_path(path: str) -> bool:
     return path.startswith("/v1/messages")
 
 
+def is_ollama_path(path: str) -> bool:
+    return path.startswith("/api/")
+
+
 def error_body(
     error: RequestError, path: str, request_headers: Mapping[str, str], request_id: str
-) -> OpenAIError | AnthropicError:
+) -> OpenAIError | AnthropicError | OllamaError:
     """Return the body of an error response, in the shape of the API that the client speaks."""
+    if is_ollama_path(path):
+        return {"error": str(error)}
     if is_anthropic_path(path) or "anthropic-version" in request_headers:
         return anthropic_error(error, request_id)
     return openai_error(error)

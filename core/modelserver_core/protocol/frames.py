@@ -1,11 +1,40 @@
-"""The server-sent events that both pods and the gateway write: the heartbeat, and the error that ends a stream."""
+"""The parts of a stream that both pods and the gateway write: the heartbeat, and the error that ends it.
+
+Ollama's streams are lines of JSON. All others are server-sent events.
+"""
 
 from pydantic_core import to_json
 
-from modelserver_core.protocol.errors import RequestError, anthropic_error, is_anthropic_path, openai_error
+from modelserver_core.protocol.errors import (
+    RequestError,
+    anthropic_error,
+    is_anthropic_path,
+    is_ollama_path,
+    openai_error,
+)
 from modelserver_core.protocol.routes import Route
 
 HEARTBEAT_FRAME = b": ping\n\n"
+EVENT_STREAM = "text/event-stream"
+JSON_LINES = "application/x-ndjson"
+
+
+def stream_type_for_path(path: str) -> str:
+    return JSON_LINES if is_ollama_path(path) else EVENT_STREAM
+
+
+def heartbeat_for_path(path: str) -> bytes:
+    """Ollama's Python client fails on an empty line, but JSON may begin with spaces."""
+    return b" " if is_ollama_path(path) else HEARTBEAT_FRAME
+
+
+def count_events(path: str, frames: bytes) -> int:
+    return frames.count(b"\n" if is_ollama_path(path) else b"data: ")
+
+
+def ollama_error_frame(error: RequestError) -> bytes:
+    """Return the last line of a failed stream of Ollama's API."""
+    return to_json({"error": str(error)}) + b"\n"
 
 
 def openai_error_frame(error: RequestError) -> bytes:
@@ -29,6 +58,8 @@ def responses_error_frame(error: RequestError, sequence_number: int) -> bytes:
 
 def error_frame_for_path(error: RequestError, path: str, request_id: str, sequence_number: int) -> bytes:
     """Return the last frame of a failed stream, in the API that `path` belongs to."""
+    if is_ollama_path(path):
+        return ollama_error_frame(error)
     if is_anthropic_path(path):
         return anthropic_error_frame(error, request_id)
     if path == Route.RESPONSES.path:

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Final, Literal, NamedTuple, cast
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from modelserver_core.protocol.description import Description
 from modelserver_core.protocol.errors import RequestError
 
 HEADER_PREFIX: Final = "x-modelserver-"
@@ -115,6 +116,8 @@ class Load(BaseModel):
     """How many first tokens fell into each bucket of FIRST_TOKEN_SECONDS, and last how many beyond. Not cumulative."""
     engine_restarts: Count = 0
     """How often the pod has restarted its engine."""
+    description: Description | None = None
+    """What the model can do, once it is loaded."""
 
 
 class WaitingRequests(BaseModel):

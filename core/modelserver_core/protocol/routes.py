@@ -41,11 +41,23 @@ class Route(Enum):
     TRANSLATIONS = "POST", "/v1/audio/translations", Exposure.PUBLIC
     MESSAGES = "POST", "/v1/messages", Exposure.PUBLIC
     COUNT_TOKENS = "POST", "/v1/messages/count_tokens", Exposure.PUBLIC
+    COUNT_INPUT_TOKENS = "POST", "/v1/responses/input_tokens", Exposure.PUBLIC
+    RENDER_CHAT = "POST", "/v1/chat/completions/render", Exposure.PUBLIC
+    RENDER_RESPONSE = "POST", "/v1/responses/render", Exposure.PUBLIC
+    RENDER_MESSAGES = "POST", "/v1/messages/render", Exposure.PUBLIC
     LIST_MODELS = "GET", "/v1/models", Exposure.PUBLIC
     GET_MODEL = "GET", "/v1/models/{id}", Exposure.PUBLIC
     TOKENIZE = "POST", "/v1/tokenize", Exposure.PUBLIC
     DETOKENIZE = "POST", "/v1/detokenize", Exposure.PUBLIC
     PROBE_CONTEXT_SLICES = "POST", "/v1/probe_context_slices", Exposure.PUBLIC
+    OLLAMA_CHAT = "POST", "/api/chat", Exposure.PUBLIC
+    OLLAMA_GENERATE = "POST", "/api/generate", Exposure.PUBLIC
+    OLLAMA_EMBED = "POST", "/api/embed", Exposure.PUBLIC
+    OLLAMA_EMBEDDINGS = "POST", "/api/embeddings", Exposure.PUBLIC
+    OLLAMA_SHOW = "POST", "/api/show", Exposure.PUBLIC
+    OLLAMA_TAGS = "GET", "/api/tags", Exposure.PUBLIC
+    OLLAMA_PS = "GET", "/api/ps", Exposure.PUBLIC
+    OLLAMA_VERSION = "GET", "/api/version", Exposure.PUBLIC
     DESCRIBE = "GET", "/", Exposure.POD_ONLY
     HEALTH = "GET", "/health", Exposure.POD_ONLY
     LIVEZ = "GET", "/livez", Exposure.POD_ONLY
@@ -74,6 +86,8 @@ PUBLIC_ROUTES = tuple(route for route in Route if route.exposure is Exposure.PUB
 """The gateway's allow-list."""
 CLIENT_ROUTES = tuple(route for route in Route if route.exposure is not Exposure.INTERNAL)
 """The routes that a pod lists and documents."""
+OTHER_PATHS = dict.fromkeys(("/v2/rerank", "/rerank", "/v1/reranking"), Route.RERANK)
+"""The paths under which other servers offer a route, and at which their clients therefore look for it."""
 HEALTH_PATHS = (Route.LIVEZ.path, Route.READYZ.path, Route.HEALTH.path)
 INFERENCE_ROUTES = (
     Route.CHAT_COMPLETIONS,
@@ -85,6 +99,10 @@ INFERENCE_ROUTES = (
     Route.TRANSLATIONS,
     Route.MESSAGES,
     Route.PROBE_CONTEXT_SLICES,
+    Route.OLLAMA_CHAT,
+    Route.OLLAMA_GENERATE,
+    Route.OLLAMA_EMBED,
+    Route.OLLAMA_EMBEDDINGS,
     Route.GENERATE_STREAM,
 )
 """The HTTP routes that run the model. A rollout is judged by how their requests end."""
@@ -96,6 +114,8 @@ PREFIX_ROUTED_PATHS = (
     Route.COMPLETIONS.path,
     Route.RESPONSES.path,
     Route.MESSAGES.path,
+    Route.OLLAMA_CHAT.path,
+    Route.OLLAMA_GENERATE.path,
     Route.GENERATE_STREAM.path,
 )
 """The routes that generate text, for which the gateway prefers a replica that has the prompt in its prefix cache."""

@@ -35,3 +35,6 @@ GATEWAY_LAME_DUCK_SECONDS: Final = POD_LAME_DUCK_SECONDS + 2
 
 WAIT_QUEUE_REPORT_SECONDS: Final = 2
 """How often a gateway repeats its list of waiting requests, so the operator can tell an idle one from a dead one."""
+
+HANDOVER_SECONDS: Final = 1
+"""How long clients get to leave their open connections to the server of `run`, once a gateway has its socket."""

@@ -4,18 +4,21 @@ A *gateway key* identifies a holder, and the gateway checks it. A *model key* op
 that model's pods can check it.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from itertools import islice
 from pathlib import Path
 
 from modelserver_core.protocol import response_ids
 from modelserver_core.protocol.access import check_origin, offered_keys
 from modelserver_core.protocol.errors import RequestError, missing_key
+from modelserver_core.protocol.ollama import DEFAULT_TAG
 from modelserver_gateway.auth.key_holders import KeyHolder, KeyHolders
 from modelserver_gateway.routing.catalog import Catalog, Model
 
 GATEWAY_KEY_HEADER = "x-gateway-key"
 """Carries the gateway key when the usual headers carry a model key."""
 _MAX_WORDS_IN_A_KEY = 8
+_MAX_NAMES_IN_AN_ERROR = 20
 
 
 class Admission:
@@ -49,17 +52,32 @@ class Admission:
     def may_call(self, holder: KeyHolder | None, model: Model) -> bool:
         return holder is None or holder.entry.allows_model(model.facts.id, self._catalog.namespaces[0])
 
+    def listed_models(self, holder: KeyHolder | None) -> Iterator[tuple[str, Model]]:
+        """Yield the names that the key may call. `modelserver run` leaves out the namespace, as some clients need."""
+        for name, model in self._catalog.names.items():
+            if self.may_call(holder, model):
+                yield self._catalog.short_name(name) if self._is_local else name, model
+
+    def _choices(self, holder: KeyHolder | None) -> str:
+        names = sorted(name for name, _ in islice(self.listed_models(holder), _MAX_NAMES_IN_AN_ERROR + 1))
+        if not names:
+            return "No model is offered to this caller."
+        if len(names) > _MAX_NAMES_IN_AN_ERROR:
+            return f"Choose one of {', '.join(names[:-1])}, or another from /v1/models."
+        return f"Choose one of {', '.join(names)}."
+
     def find_model(self, name: str | None, holder: KeyHolder | None) -> Model:
         """Return the model of that name, if the key may call it."""
         # `modelserver run` with one model answers to any name, however many replicas that has.
-        if self._is_local and len(self._catalog.models) == 1:
+        was_removed = (name or "").removesuffix(DEFAULT_TAG) in self._catalog.removed_names
+        if self._is_local and len(self._catalog.models) == 1 and not was_removed:
             [only_model] = self._catalog.models.values()
             return only_model
         if not name:
-            raise RequestError("`model` is needed: /v1/models lists the names.", param="model")
+            raise RequestError(f"`model` is needed. {self._choices(holder)}", param="model")
         model = self._catalog.find(name)
         if model is None:
-            message = f"There is no model {name[:300]}: /v1/models lists the names."
+            message = f"There is no model {name[:300]}. {self._choices(holder)}"
             raise RequestError(message, "model_not_found", 404, "model")
         if not self.may_call(holder, model):
             raise RequestError(f"This key may not call {model.facts.id}.", "model_not_allowed", 403, "model")

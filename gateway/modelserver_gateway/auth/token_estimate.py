@@ -34,6 +34,23 @@ _MAX_TOKENS_PER_IMAGE = 16_384
 _AUDIO_BYTES_PER_SECOND = 64_000
 _MAX_COMMAS_TO_PARSE = 100_000
 _LIST_OF_INPUTS = re.compile(rb'\[\s*["\[{]')
+_FREE_PATHS = {
+    route.path
+    for route in (
+        Route.TOKENIZE,
+        Route.DETOKENIZE,
+        Route.COUNT_TOKENS,
+        Route.COUNT_INPUT_TOKENS,
+        Route.RENDER_CHAT,
+        Route.RENDER_RESPONSE,
+        Route.RENDER_MESSAGES,
+        Route.OLLAMA_SHOW,
+    )
+}
+
+
+class _OllamaOptions(msgspec.Struct):
+    num_predict: msgspec.Raw = msgspec.Raw()
 
 
 @dataclass(frozen=True)
@@ -110,7 +127,11 @@ def estimate_tokens(path: str, fields: RequestFields, body_bytes: int) -> TokenE
             return TokenEstimate(body_bytes, 1, choices_per_prompt, _max_tokens(fields.max_tokens))
         case Route.RESPONSES.path:
             return TokenEstimate(body_bytes, 1, choices_per_prompt, _max_tokens(fields.max_output_tokens))
-        case Route.EMBEDDINGS.path:
+        case Route.OLLAMA_EMBEDDINGS.path:
+            return TokenEstimate(body_bytes, 1)
+        case Route.OLLAMA_CHAT.path | Route.OLLAMA_GENERATE.path:
+            return TokenEstimate(body_bytes, 1, 1, _max_tokens(_num_predict(fields.options)))
+        case Route.EMBEDDINGS.path | Route.OLLAMA_EMBED.path:
             return TokenEstimate(body_bytes, _count_inputs(fields.input))
         case Route.RERANK.path:
             # The query is read again with each document.
@@ -119,9 +140,7 @@ def estimate_tokens(path: str, fields: RequestFields, body_bytes: int) -> TokenE
         case Route.PROBE_CONTEXT_SLICES.path:
             slices = bytes(fields.slices).count(b",") + 1 if fields.slices else _DEFAULT_SLICES
             return TokenEstimate(body_bytes * slices, slices)
-        case Route.TOKENIZE.path | Route.DETOKENIZE.path | Route.COUNT_TOKENS.path:
-            return TokenEstimate()
-    if body_bytes == 0:
+    if body_bytes == 0 or path in _FREE_PATHS:
         return TokenEstimate()
     return TokenEstimate(body_bytes, 1, choices_per_prompt, MAX_TOKENS_PER_CHOICE)
 
@@ -130,6 +149,13 @@ def _choices_per_prompt(n: msgspec.Raw) -> int:
     if bytes(n) in (b"", b"null"):
         return 1
     return _positive_integer(n, at_most=_MAX_CHOICES_PER_PROMPT)
+
+
+def _num_predict(options: msgspec.Raw) -> msgspec.Raw:
+    try:
+        return msgspec.json.decode(options, type=_OllamaOptions).num_predict
+    except msgspec.DecodeError:
+        return msgspec.Raw()
 
 
 def _max_tokens(value: msgspec.Raw) -> int:

@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 from aiohttp import web
 
-from modelserver_core.protocol.errors import RequestError
-from modelserver_core.protocol.frames import error_frame_for_path
+from modelserver_core.protocol.errors import RequestError, is_ollama_path
+from modelserver_core.protocol.frames import error_frame_for_path, stream_type_for_path
 from modelserver_core.protocol.timeouts import CLIENT_STALL_SECONDS
 from modelserver_gateway.gateway import Gateway
 from modelserver_gateway.http.connections import Connection
@@ -41,7 +41,7 @@ async def forward(
                         await _write(response, part)
                         continue
                     response.set_status(client_status(part))
-                    response.headers.update(client_headers(part))
+                    response.headers.update(client_headers(part, stream_type_for_path(request.path)))
                     whole_body = part.body
                     if whole_body is None:
                         before_sending(response)
@@ -78,7 +78,7 @@ async def _end_with_error(stream: web.StreamResponse, request: ProxyRequest, err
     request.model.streams_cut += 1
     request_id = stream.headers.get("x-request-id", "")
     frame = error_frame_for_path(error, request.path, request_id, request.resume_log.sse_events)
-    if not request.resume_log.identity:
-        # A stream without checkpoints may have broken off inside an event.
+    if not request.resume_log.identity and not is_ollama_path(request.path):
+        # A stream without checkpoints may have broken off inside an event. Ollama's always have them.
         frame = b"\n\n" + frame
     await _write(stream, frame)

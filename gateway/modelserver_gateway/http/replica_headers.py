@@ -6,6 +6,7 @@ the playground. So no header passes as it is, and nothing that a pod sends can b
 
 import re
 
+from modelserver_core.protocol.frames import EVENT_STREAM
 from modelserver_gateway.proxy.messages import ReplicaResponse
 
 INERT_HEADERS = {
@@ -15,7 +16,6 @@ INERT_HEADERS = {
 """Keep a browser from running or reinterpreting a response. Every response but the playground has them."""
 
 _STREAM_HEADERS = {
-    "content-type": "text/event-stream; charset=utf-8",
     "cache-control": "no-cache, no-transform",
     "x-accel-buffering": "no",
 }
@@ -35,14 +35,14 @@ def client_status(response: ReplicaResponse) -> int:
     return 502
 
 
-def client_headers(response: ReplicaResponse) -> dict[str, str]:
+def client_headers(response: ReplicaResponse, stream_type: str = EVENT_STREAM) -> dict[str, str]:
     headers = {}
     for name, pattern in _PASSED_IF_THEY_MATCH.items():
         value = response.headers.get(name, "")
         if pattern.fullmatch(value):
             headers[name] = value
     if response.body is None:
-        return headers | _STREAM_HEADERS
+        return headers | _STREAM_HEADERS | {"content-type": f"{stream_type}; charset=utf-8"}
     media_type = response.headers.get("content-type", "").partition(";")[0].partition(",")[0]
     headers["content-type"] = _BODY_TYPES.get(media_type, "text/plain; charset=utf-8")
     if response.status == 401:

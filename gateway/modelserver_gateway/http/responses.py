@@ -1,13 +1,14 @@
-"""The responses that the gateway writes itself: errors, its description, its metrics and the list of models."""
+"""The responses that the gateway writes itself: errors, its description and the lists of models."""
 
 from collections.abc import Mapping
 from datetime import UTC, datetime
 
 import msgspec
 from aiohttp import web
-from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 
 from modelserver_core import __version__
+from modelserver_core.protocol import ollama
+from modelserver_core.protocol.description import Description
 from modelserver_core.protocol.errors import RequestError, error_body, error_headers
 from modelserver_core.protocol.routes import PUBLIC_ROUTES
 from modelserver_gateway.routing.catalog import Model
@@ -30,10 +31,6 @@ def preflight_response(request_headers: Mapping[str, str]) -> web.Response:
         "access-control-allow-headers": request_headers.get("access-control-request-headers", ""),
     }
     return web.Response(headers=headers)
-
-
-def metrics_response(registry: CollectorRegistry) -> web.Response:
-    return web.Response(body=generate_latest(registry), headers={"content-type": CONTENT_TYPE_LATEST})
 
 
 def description() -> dict[str, object]:
@@ -63,9 +60,34 @@ def model_entry(name: str, model: Model) -> dict[str, object]:
     if facts.adapter_named(name):
         entry["parent"] = facts.id
     # The caller has shown no model key, so a model that needs one shows no details.
-    if facts.context_length and not facts.is_protected:
+    if facts.is_protected:
+        return entry
+    if model.description:
+        entry |= model.description.model_list_fields()
+    elif facts.context_length:
         entry["context_window"] = facts.context_length
     return entry
+
+
+def ollama_tags(models: Mapping[str, Model]) -> ollama.OllamaModelList:
+    entries = [
+        ollama.listed_model(name, model.facts.created, _open_description(model))
+        for name, model in sorted(models.items())
+    ]
+    return {"models": entries}
+
+
+def ollama_ps(models: Mapping[str, Model]) -> ollama.OllamaModelList:
+    entries = [
+        ollama.loaded_model(name, model.facts.created, _open_description(model), model.sleeps_at)
+        for name, model in sorted(models.items())
+        if model.replicas
+    ]
+    return {"models": entries}
+
+
+def _open_description(model: Model) -> Description | None:
+    return None if model.facts.is_protected else model.description
 
 
 def model_list(models: Mapping[str, Model]) -> dict[str, object]:

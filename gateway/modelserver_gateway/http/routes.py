@@ -8,10 +8,10 @@ from urllib.parse import quote
 from aiohttp import web
 
 from modelserver_core import playground
-from modelserver_core.protocol import internal
+from modelserver_core.protocol import internal, ollama
 from modelserver_core.protocol.access import EXPOSED_HEADERS
 from modelserver_core.protocol.errors import RequestError, unknown_route
-from modelserver_core.protocol.routes import HEALTH_PATHS, PUBLIC_ROUTES, UPLOAD_PATHS, Route
+from modelserver_core.protocol.routes import HEALTH_PATHS, OTHER_PATHS, PUBLIC_ROUTES, UPLOAD_PATHS, Route
 from modelserver_gateway.auth.callers import Client
 from modelserver_gateway.auth.key_holders import KeyHolder
 from modelserver_gateway.gateway import Gateway
@@ -31,6 +31,7 @@ _PUBLIC_PATHS = frozenset(route.path for route in PUBLIC_ROUTES)
 _POST_PATHS = frozenset(route.path for route in PUBLIC_ROUTES if route.method == "POST")
 _METHODS = frozenset(route.method for route in PUBLIC_ROUTES)
 _MODELS_PATH = Route.LIST_MODELS.path
+_OLLAMA_GET_PATHS = (Route.OLLAMA_TAGS.path, Route.OLLAMA_PS.path, Route.OLLAMA_VERSION.path)
 _STORED_RESPONSE_PATH = re.compile(r"/v1/responses/(?P<id>[\w-]+)", re.ASCII)
 _PATH_WITH_MODEL = re.compile(r"/models/(?P<model>[^/]+/[^/]+)(?P<path>/.*)")
 
@@ -79,6 +80,8 @@ class RequestHandler:
         if waking_model is None and (match := _PATH_WITH_MODEL.fullmatch(self._path)):
             name_in_path = match["model"]
             self._path = match["path"]
+        if self._path in OTHER_PATHS:
+            self._path = OTHER_PATHS[self._path].path
         self._record.route = _route_label(self._path)
 
         if any(header.lower().startswith(internal.HEADER_PREFIX) for header in headers):
@@ -86,8 +89,9 @@ class RequestHandler:
         if method == "OPTIONS":
             self._is_usage = False
             return responses.preflight_response(headers)
-        if method == "GET" and name_in_path is None:
-            response = self._answer_without_key()
+        # Ollama's command line starts with a HEAD.
+        if method in ("GET", "HEAD") and name_in_path is None:
+            response = await self._answer_without_key()
             if response is not None:
                 self._is_usage = False
                 return response
@@ -106,18 +110,17 @@ class RequestHandler:
         self._record.model = model
         return await self._route_to_model(model)
 
-    def _answer_without_key(self) -> web.Response | None:
+    async def _answer_without_key(self) -> web.Response | None:
         """Answer a GET of the gateway's own pages. Returns None for any other path."""
         if playground.is_requested(self._path, self._request.headers.get("accept", "")):
             page, headers = playground.page()
             return web.Response(body=page, headers=headers)
         if self._path == Route.DESCRIBE.path:
             return responses.json_response(responses.description())
+        if self._path in self._gateway.own_pages:
+            return await self._gateway.own_pages[self._path](self._request)
         if self._path in HEALTH_PATHS:
             return responses.json_response({"status": "sleeping" if self._wake_port else "ok"})
-        # In a cluster, the metrics are on the control port.
-        if self._path == Route.METRICS.path and self._gateway.is_local and not self._wake_port:
-            return responses.metrics_response(self._gateway.metrics.registry)
         return None
 
     async def _route_to_model(self, model: Model | None) -> web.StreamResponse:
@@ -130,7 +133,9 @@ class RequestHandler:
             return await websocket.handle()
         if method == "GET" and (path == _MODELS_PATH or path.startswith(f"{_MODELS_PATH}/")):
             return await self._get_models(model)
-        if method in ("GET", "DELETE") and (match := _STORED_RESPONSE_PATH.fullmatch(path)):
+        if method == "GET" and path in _OLLAMA_GET_PATHS:
+            return await self._get_for_ollama(model)
+        if method in ("GET", "DELETE") and path not in _POST_PATHS and (match := _STORED_RESPONSE_PATH.fullmatch(path)):
             model = model or self._gateway.admission.find_model_of_response(match["id"], self._holder)
             self._record.model = model
             return await self._forward_without_body(model, path)
@@ -152,6 +157,8 @@ class RequestHandler:
             else:
                 body = await read_body(self._request, memory)
                 upload, fields = None, RequestFields.parse(body)
+            if self._path == Route.OLLAMA_SHOW.path:
+                fields.model = fields.model or fields.legacy_name
             if self._wake_port:
                 model = self._wake_port.model()  # It may have closed during the upload.
             elif model is None:
@@ -160,6 +167,9 @@ class RequestHandler:
             request = gateway.admit(
                 model, record.client, self._request.headers, self._path, body, fields, upload=upload
             )
+            # Apps ask this of every model when they start, which should not wake them all.
+            if self._path == Route.OLLAMA_SHOW.path and model.description and not model.facts.is_protected:
+                return self._own_answer(ollama.model_info(model.facts.created, model.description))
             return await forward(gateway, self._request, request, memory, record, self._before_sending)
 
     async def _get_models(self, model: Model | None) -> web.StreamResponse:
@@ -170,14 +180,27 @@ class RequestHandler:
             return await self._get_models_from_replica(model, name)
         if name:
             model = model or admission.find_model(name, self._holder)
-            self._record.outcome = "ok"
-            return responses.json_response(responses.model_entry(name, model))
-        models = (
-            dict.fromkeys((model.facts.name, *model.facts.adapters), model) if model else self._gateway.catalog.names
-        )
-        allowed = {name: model for name, model in models.items() if admission.may_call(self._holder, model)}
+            return self._own_answer(responses.model_entry(name, model))
+        return self._own_answer(responses.model_list(self._listed_models(model)))
+
+    async def _get_for_ollama(self, model: Model | None) -> web.StreamResponse:
+        """Answer `/api/tags`, `/api/ps` or `/api/version`, by the same rule as `/v1/models`."""
+        if model and (model.replicas or model.facts.is_protected):
+            return await self._forward_without_body(model, self._path)
+        if self._path == Route.OLLAMA_TAGS.path:
+            return self._own_answer(responses.ollama_tags(self._listed_models(model)))
+        if self._path == Route.OLLAMA_PS.path:
+            return self._own_answer(responses.ollama_ps(self._listed_models(model)))
+        return self._own_answer({"version": ollama.API_VERSION})
+
+    def _listed_models(self, model: Model | None) -> dict[str, Model]:
+        if model:
+            return dict.fromkeys((model.facts.name, *model.facts.adapters), model)
+        return dict(self._gateway.admission.listed_models(self._holder))
+
+    def _own_answer(self, body: object) -> web.Response:
         self._record.outcome = "ok"
-        return responses.json_response(responses.model_list(allowed))
+        return responses.json_response(body)
 
     async def _get_models_from_replica(self, model: Model, name: str) -> web.StreamResponse:
         # The name is quoted, and dropped if it is only dots, so that it cannot lead to another of the pod's routes.
@@ -219,8 +242,10 @@ class RequestHandler:
 
 def _route_label(path: str) -> str:
     """Return the public route that a path belongs to, or an empty string. The path itself is a client's text."""
+    if path in _PUBLIC_PATHS:
+        return path
     if path.startswith(f"{_MODELS_PATH}/"):
         return Route.GET_MODEL.path
     if _STORED_RESPONSE_PATH.fullmatch(path):
         return Route.GET_RESPONSE.path
-    return path if path in _PUBLIC_PATHS else ""
+    return ""

@@ -8,6 +8,7 @@ import aiohttp
 
 from modelserver_core.protocol import internal
 from modelserver_core.protocol.errors import RequestError
+from modelserver_core.protocol.frames import stream_type_for_path
 from modelserver_core.protocol.timeouts import STREAM_SILENCE_SECONDS
 from modelserver_gateway.proxy.freeze_detector import FreezeDetector
 from modelserver_gateway.proxy.memory_budget import Reservation
@@ -43,7 +44,7 @@ async def send_to_replica(
                     allow_redirects=False,
                 )
             )
-            is_stream = response.status == 200 and response.content_type == "text/event-stream"
+            is_stream = response.status == 200 and response.content_type == stream_type_for_path(request.path)
             body = None if is_stream else await _read_body(response, request, memory)
         yield ReplicaResponse(response.status, response.headers, body)
         if not is_stream:

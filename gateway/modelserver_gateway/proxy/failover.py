@@ -10,7 +10,7 @@ import msgspec
 
 from modelserver_core.protocol import internal
 from modelserver_core.protocol.errors import RequestError
-from modelserver_core.protocol.frames import HEARTBEAT_FRAME
+from modelserver_core.protocol.frames import heartbeat_for_path
 from modelserver_core.protocol.timeouts import HEARTBEAT_SECONDS
 from modelserver_gateway.proxy.attempt import ReplicaGaveUpError, send_to_replica
 from modelserver_gateway.proxy.memory_budget import Reservation
@@ -81,7 +81,7 @@ class Failover:
                         while not placement.candidates():
                             await self._wait_for_replica()
                             if self._is_streaming:
-                                yield HEARTBEAT_FRAME
+                                yield heartbeat_for_path(self._request.path)
                 continue  # The replica may have gone again while the request waited for its turn.
 
             replica = placement.pick()
@@ -139,6 +139,7 @@ class Failover:
                     yield part
         finally:
             replica.in_flight -= 1
+            replica.last_used_at = time.monotonic()
             self._end_suspects_turn()
             await parts.aclose()
 
@@ -157,6 +158,8 @@ class Failover:
 
         if model.is_deleted or model.facts.is_stopped:
             raise RequestError(f"The model {model.facts.id} has been stopped.", "model_not_ready", 503)
+        if model.problem:
+            raise RequestError(f"The model {model.facts.id} did not start. {model.problem}", "model_not_ready", 503)
         if now >= self._wait_deadline or placement.is_refused_by_all():
             raise self._no_replica_error()
 
@@ -247,9 +250,10 @@ class Failover:
 
 
 def _error_message(body: bytes) -> str:
-    """Return the message of an error's body, which is in the same place in every API."""
+    """Return the message of an error's body, in any of the APIs."""
     try:
-        return str(msgspec.json.decode(body)["error"]["message"])[:_MAX_MESSAGE_CHARACTERS]
+        error = msgspec.json.decode(body)["error"]
+        return str(error if isinstance(error, str) else error["message"])[:_MAX_MESSAGE_CHARACTERS]
     except (ValueError, LookupError, TypeError, RecursionError):
         return ""
 

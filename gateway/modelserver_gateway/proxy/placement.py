@@ -9,7 +9,13 @@ from modelserver_gateway.routing.traffic_split import on_preferred_side
 
 # Other requests take no turn in the split. Otherwise a client that counts tokens before each message could have all of
 # its messages land on one side.
-_SPLIT_PATHS = (*PREFIX_ROUTED_PATHS, Route.EMBEDDINGS.path, Route.RERANK.path)
+_SPLIT_PATHS = (
+    *PREFIX_ROUTED_PATHS,
+    Route.EMBEDDINGS.path,
+    Route.RERANK.path,
+    Route.OLLAMA_EMBED.path,
+    Route.OLLAMA_EMBEDDINGS.path,
+)
 
 
 class Placement:

@@ -12,6 +12,9 @@ from typing import Any
 
 from modelserver_core.protocol import internal
 from modelserver_core.protocol.access import normalize_origins
+from modelserver_core.protocol.description import Description
+from modelserver_core.protocol.ollama import DEFAULT_TAG
+from modelserver_gateway.routing.hub_names import hub_names, normalize_hub_name
 from modelserver_gateway.routing.load_balancer import Replica
 from modelserver_gateway.routing.traffic_split import Canary, TrafficSplit
 
@@ -48,6 +51,7 @@ class ModelFacts:
     """Whether a canary has traffic, or a later one may."""
     canary: Canary
     adapters: Sequence[str] = ()
+    hub_names: Sequence[str] = ()
 
     @classmethod
     def of(cls, resource: Mapping[str, Any]) -> "ModelFacts":
@@ -77,15 +81,22 @@ class ModelFacts:
             uses_canaries="canary" in spec.get("rollout", {}) or canary.weight > 0,
             canary=canary,
             adapters=[adapter["name"] for adapter in spec.get("adapters", ())],
+            hub_names=hub_names(spec),
         )
 
     @property
     def id(self) -> str:
         return f"{self.namespace}/{self.name}"
 
+    @property
+    def other_names(self) -> tuple[Sequence[str], ...]:
+        return self.aliases, self.adapters, self.hub_names
+
     def adapter_named(self, name: str | None) -> str:
         """Return the adapter that a request's `model` means, with or without its namespace, or an empty string."""
         adapter = (name or "").removeprefix(f"{self.namespace}/")
+        if adapter not in self.adapters:
+            adapter = adapter.removesuffix(DEFAULT_TAG)
         is_the_model_itself = adapter == self.name or adapter in self.aliases
         return adapter if adapter in self.adapters and not is_the_model_itself else ""
 
@@ -113,6 +124,12 @@ class Model:
         self.is_trying_suspect = False
         """Whether a request that may be killing its replicas is running. Such requests take turns."""
         self.is_deleted = False
+        # Only `modelserver run` knows the next three.
+        self.description: Description | None = None
+        self.problem: str | None = None
+        """Why no replica is to be expected."""
+        self.sleeps_at: float | None = None
+        """When it goes to sleep if no request comes, in seconds since the epoch."""
         self.status_counts: Counter[int] = Counter()
         self.split_counts: Counter[str] = Counter()
         """How many new conversations have been dealt to the `stable` revision, and to the `canary`."""
@@ -171,7 +188,10 @@ class Catalog:
         self.models: dict[str, Model] = {}
         self.by_wake_port: dict[int, Model] = {}
         self.on_wake_port_change: Callable[[int], None] = lambda port: None
+        self.removed_names: set[str] = set()
+        """Under `modelserver run`, the names of models that an edit has taken away."""
         self._names: dict[str, Model] | None = None
+        self._by_hub_name: dict[str, list[Model]] = {}
 
     def put(self, facts: ModelFacts) -> Model:
         """Add or update a model. A resource that was deleted and created again is a new model."""
@@ -183,7 +203,7 @@ class Catalog:
             self._names = None
         elif model.facts == facts:
             return model
-        elif (model.facts.aliases, model.facts.adapters) != (facts.aliases, facts.adapters):
+        elif model.facts.other_names != facts.other_names:
             self._names = None
         self._release_wake_port(model)
         model.update(facts)
@@ -191,6 +211,10 @@ class Catalog:
             self.by_wake_port[facts.wake_port] = model
             self.on_wake_port_change(facts.wake_port)
         return model
+
+    def set_namespaces(self, namespaces: Sequence[str]) -> None:
+        self.namespaces = namespaces
+        self._names = None
 
     def remove(self, model_id: str) -> None:
         model = self.models.pop(model_id, None)
@@ -219,16 +243,31 @@ class Catalog:
 
         The name alone decides the namespace, so no tenant's alias can catch the requests and keys meant for another's.
         """
-        namespace, slash, _ = name.partition("/")
-        if not self.namespaces or (slash and namespace in self.namespaces):
-            return self.names.get(name)
-        return self.names.get(f"{self.namespaces[0]}/{name}")
+        namespace, slash, rest = name.partition("/")
+        if slash and namespace in self.namespaces:
+            name = rest
+        elif self.namespaces:
+            namespace = self.namespaces[0]
+        for spelling in (name, name.removesuffix(DEFAULT_TAG)):
+            if model := self.names.get(f"{namespace}/{spelling}"):
+                return model
+        # Two models from one repository may differ in any way, so that name then finds neither.
+        from_repository = self._by_hub_name.get(f"{namespace}/{normalize_hub_name(name)}", [])
+        return from_repository[0] if len(from_repository) == 1 else None
+
+    def short_name(self, name: str) -> str:
+        """Return one of `names` without its namespace, if it is found that way too."""
+        short = name.removeprefix(f"{self.namespaces[0]}/")
+        return short if self.find(short) is self.names[name] else name
 
     def _index_names(self) -> dict[str, Model]:
         """Index the offered models. A resource's name wins over an alias, and of two aliases the older model's."""
         offered = [model for model in self.models.values() if model.facts.namespace in self.namespaces]
         names = {model.facts.id: model for model in offered}
+        self._by_hub_name = {}
         for model in sorted(offered, key=lambda model: (model.facts.created, model.facts.name)):
+            for hub_name in model.facts.hub_names:
+                self._by_hub_name.setdefault(f"{model.facts.namespace}/{hub_name}", []).append(model)
             for alias in (*model.facts.aliases, *model.facts.adapters):
                 names.setdefault(f"{model.facts.namespace}/{alias}", model)
         return names

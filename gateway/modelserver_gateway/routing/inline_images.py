@@ -3,11 +3,12 @@
 import hashlib
 import re
 
-from modelserver_core.sizing.images import USUAL_IMAGE_TOKENS
+from modelserver_core.sizing.images import MAX_IMAGES, USUAL_IMAGE_TOKENS
 
 _STAND_IN_BYTES = 4 * USUAL_IMAGE_TOKENS
-# After a data URL's start, or Anthropic's field. Some JSON writers escape slashes, and some base64 has line breaks.
-_BASE64 = re.compile(rb'(;base64,|"data":\s*")((?:[^"\\]++|\\[/n])++)')
+# After a data URL's start or Anthropic's field or, as in Ollama's lists, a string that starts as an image's file does.
+# Some JSON writers escape slashes, and some base64 has line breaks.
+_BASE64 = re.compile(rb'(;base64,|"data":\s*"|"(?=iVBORw0KGgo|\\?/9j\\?/|R0lGOD|UklGR))((?:[^"\\]++|\\[/n])++)')
 
 
 def with_short_images(body: bytes) -> bytes:
@@ -18,9 +19,11 @@ def with_short_images(body: bytes) -> bytes:
             return match[0]
         return match[1] + hashlib.shake_128(hashlib.sha256(match[2]).digest()).hexdigest(_STAND_IN_BYTES // 2).encode()
 
-    return _BASE64.sub(shorten, body) if b"base64" in body else body
+    return _BASE64.sub(shorten, body) if b"base64" in body or b'"images"' in body else body
 
 
 def count_possible_images(body: bytes) -> int:
     """Return no less than the number of images. JSON can spell each of that word's letters as an escape."""
+    if b'"images"' in body:  # Ollama's list holds any number of them.
+        return MAX_IMAGES
     return body.count(b"image") + body.count(b"\\u006")

@@ -29,6 +29,8 @@ class Replica:
     """How many requests this gateway has sent it in all."""
     responses: int = 0
     """How many of those it has begun to answer."""
+    last_used_at: float = 0
+    """When the last of them ended, by the monotonic clock."""
     other_requests: int = 0
     """The open requests of other gateways and of the Service's clients, at the last poll."""
     prefixes_seen: int = 0

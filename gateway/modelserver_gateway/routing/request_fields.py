@@ -33,6 +33,9 @@ class RequestFields(msgspec.Struct):
     max_tokens: msgspec.Raw = _ABSENT
     max_completion_tokens: msgspec.Raw = _ABSENT
     max_output_tokens: msgspec.Raw = _ABSENT
+    options: msgspec.Raw = _ABSENT
+    name: msgspec.Raw = _ABSENT
+    """What older clients of Ollama call `model`."""
 
     @classmethod
     def parse(cls, body: bytes) -> "RequestFields":
@@ -40,6 +43,10 @@ class RequestFields(msgspec.Struct):
             return msgspec.json.decode(without_lone_surrogates(body.removeprefix(codecs.BOM_UTF8)), type=cls)
         except (ValueError, RecursionError) as error:
             raise RequestError(f"The request is not a JSON object with a `model`: {error}.", "invalid_json") from None
+
+    @property
+    def legacy_name(self) -> str | None:
+        return msgspec.json.decode(self.name, type=str) if bytes(self.name).startswith(b'"') else None
 
     @property
     def salt(self) -> str:

@@ -14,7 +14,7 @@ from modelserver_core.process.logs import RecentLogs
 from modelserver_core.process.tracing import Tracing
 from modelserver_core.protocol.access import EXPOSED_HEADERS, normalize_origins
 from modelserver_core.protocol.credentials import DIGEST_VARIABLE
-from modelserver_core.protocol.routes import Route
+from modelserver_core.protocol.routes import OTHER_PATHS, Route
 from modelserver_core.protocol.siblings import SharedWeights
 from modelserver_core.request_memory import MemoryLedger
 from modelserver_core.sizing.request_budget import BUDGET_VARIABLE, default_budget, ledger_limits
@@ -51,6 +51,9 @@ def create_app(
         app.add_exception_handler(error_type, handle_expected_error)
     for endpoint in ENDPOINTS:
         app.add_route(endpoint.router_path, endpoint.respond, [endpoint.route.method])
+        for path, route in OTHER_PATHS.items():
+            if route is endpoint.route:
+                app.add_route(path, endpoint.respond, [route.method])
     app.add_route(Route.METRICS.path, _metrics)
     app.add_api_websocket_route(Route.GENERATE_WEBSOCKET.path, websocket.generate)
     app.openapi = functools.cache(lambda: openapi.document(needs_key=keys is not None))  # type: ignore[method-assign]

@@ -40,6 +40,7 @@ async def report_load(query: LoadQuery, context: RequestContext) -> Response:
         server_errors=app.outcomes.server_errors,
         first_token_counts=app.outcomes.first_token_counts,
         engine_restarts=model.engine_restarts,
+        description=model.describe() if is_loaded else None,
     )
     return Response(load.model_dump_json(), media_type="application/json")
 

@@ -6,14 +6,19 @@ from typing import Literal, NotRequired
 
 from typing_extensions import TypedDict
 
-from modelserver_core.spec.resource import Task
+from modelserver_core.protocol.description import ModelListFields
 from modelserver_serving.api.request_context import RequestContext
 from modelserver_serving.backends.base import ServedModel
 
-_STARTED_AT = int(time.time())
+STARTED_AT = int(time.time())
 
 
-class Model(TypedDict):
+class _Parent(TypedDict):
+    parent: NotRequired[str]
+    """For an adapter: the model that it adapts."""
+
+
+class Model(ModelListFields, _Parent):
     id: str
     object: Literal["model"]
     type: Literal["model"]
@@ -22,12 +27,6 @@ class Model(TypedDict):
     created: int
     created_at: str
     lifecycle: Literal["active"]
-    context_window: NotRequired[int]
-    max_input_tokens: NotRequired[int]
-    task: Task
-    parent: NotRequired[str]
-    """For an adapter: the model that it adapts."""
-    input_modalities: list[Literal["text", "image", "audio"]]
 
 
 class ModelList(TypedDict):
@@ -57,25 +56,16 @@ async def get_model(context: RequestContext) -> Model:
 
 
 def _describe(model: ServedModel) -> Model:
-    info = model.info()
-    description: Model = {
+    parent: _Parent = {"parent": model.names[0]} if model.adapter else {}
+    return {
         "id": model.name,
         "object": "model",
         "type": "model",
         "display_name": model.name,
         "owned_by": "modelserver",
-        "created": _STARTED_AT,
-        "created_at": datetime.fromtimestamp(_STARTED_AT, UTC).isoformat(),
+        "created": STARTED_AT,
+        "created_at": datetime.fromtimestamp(STARTED_AT, UTC).isoformat(),
         "lifecycle": "active",
-        "task": info.task,
-        "input_modalities": ["audio"] if info.task == "transcribe" else ["text"],
+        **model.describe().model_list_fields(),
+        **parent,
     }
-    if info.reads_images:
-        description["input_modalities"].append("image")
-    if model.adapter:
-        description["parent"] = model.names[0]
-    if info.context_length:
-        min_output_tokens = 1 if info.task == "generate" else 0
-        description["context_window"] = info.context_length
-        description["max_input_tokens"] = info.context_length - min_output_tokens
-    return description

@@ -6,14 +6,15 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from modelserver_core import __version__
-from modelserver_core.protocol.errors import AnthropicError, OpenAIError, is_anthropic_path
+from modelserver_core.protocol.errors import AnthropicError, OllamaError, OpenAIError, is_anthropic_path, is_ollama_path
+from modelserver_core.protocol.frames import stream_type_for_path
 from modelserver_core.protocol.routes import CLIENT_ROUTES, HEALTH_PATHS, UPLOAD_PATHS
 from modelserver_serving.api.endpoint import Endpoint
 from modelserver_serving.api.field_types import Json
 from modelserver_serving.api.middleware.access import OPEN_PATHS
 from modelserver_serving.api.routes import ENDPOINTS
 
-_DESCRIPTION = """A language model behind the OpenAI and Anthropic APIs.
+_DESCRIPTION = """A language model behind the OpenAI, Anthropic and Ollama APIs.
 
 In a request, null means absent and unknown keys are ignored.
 
@@ -46,7 +47,7 @@ def document(needs_key: bool) -> Json:
 
 def _json_schemas(endpoints: list[Endpoint]) -> tuple[SchemasByType, Json]:
     """Return the schema of each request, reply and error type, and the definitions that those refer to."""
-    body_types: set[Any] = {OpenAIError, AnthropicError}
+    body_types: set[Any] = {OpenAIError, AnthropicError, OllamaError}
     for endpoint in endpoints:
         body_types.add(endpoint.reply_type)
         if endpoint.request_type:
@@ -86,18 +87,23 @@ def _responses(endpoint: Endpoint, schemas: SchemasByType) -> Json:
     reply_schema = schemas[endpoint.reply_type]
     reply_content = _json_content(reply_schema)
     if endpoint.can_stream:
-        reply_content["text/event-stream"] = {}
-    error_type = AnthropicError if is_anthropic_path(path) else OpenAIError
+        reply_content[stream_type_for_path(path)] = {}
     responses = {
         "200": {"description": "The reply.", "content": reply_content},
         "default": {
             "description": "An error. 429 and 503 carry Retry-After.",
-            "content": _json_content(schemas[error_type]),
+            "content": _json_content(schemas[_error_type(path)]),
         },
     }
     if path in HEALTH_PATHS:
         responses["503"] = {"description": "Not in that state.", "content": _json_content(reply_schema)}
     return responses
+
+
+def _error_type(path: str) -> type:
+    if is_ollama_path(path):
+        return OllamaError
+    return AnthropicError if is_anthropic_path(path) else OpenAIError
 
 
 def _json_content(schema: Json) -> Json:

@@ -22,6 +22,7 @@ from modelserver_core.process.logs import RecentLogs
 from modelserver_core.process.tracing import Tracing
 from modelserver_core.protocol.caller import Caller
 from modelserver_core.protocol.errors import RequestError
+from modelserver_core.protocol.ollama import DEFAULT_TAG
 from modelserver_core.protocol.request_ids import new_request_id
 from modelserver_core.protocol.siblings import SharedWeights
 from modelserver_core.request_memory import MemoryLedger
@@ -116,6 +117,7 @@ class RequestContext:
         self.spans = RequestSpans(app.tracing)
         self._awaits_first_token = False
         self.started_at = time.perf_counter()
+        self.first_token_at: float | None = None
         self.sender = sender
         self.user_agent = ""
         self.cache_salt = ""
@@ -194,6 +196,8 @@ class RequestContext:
 
     async def select_model(self, name: str) -> None:
         """Narrow `model` to the name that the request asks for."""
+        if name not in self.model.names:
+            name = name.removesuffix(DEFAULT_TAG)
         self.model = await self.model.for_request(self.named_adapter or name, is_adapter=bool(self.named_adapter))
         self.spans.record_models(name, self.model.name)
         digest = self.model.adapter.digest if self.model.adapter else ""
@@ -308,7 +312,8 @@ class RequestContext:
 
     def _record_first_token(self) -> None:
         self._awaits_first_token = False
-        seconds = time.perf_counter() - self.started_at
+        self.first_token_at = time.perf_counter()
+        seconds = self.first_token_at - self.started_at
         self.app.metrics.time_to_first_token.observe(seconds)
         # A resumed reply starts with tokens that another replica computed.
         is_resumed = self.resume_state is not None and bool(self.resume_state.past)

@@ -5,10 +5,11 @@ from typing import NotRequired
 from pydantic import Field
 from typing_extensions import TypedDict
 
-from modelserver_serving.api.field_types import Inputs
+from modelserver_serving.api.field_types import MAX_INPUTS
 from modelserver_serving.api.memory_costs import scoring_cost
 from modelserver_serving.api.parsing import RequestSchema
 from modelserver_serving.api.request_context import RequestContext
+from modelserver_serving.api.truncation import TruncationFields
 from modelserver_serving.engine.messages import Rerank
 
 
@@ -16,10 +17,10 @@ class TextDocument(RequestSchema):
     text: str
 
 
-class RerankRequest(RequestSchema):
+class RerankRequest(TruncationFields):
     model: str = ""
     query: str = Field(min_length=1)
-    documents: Inputs[str | TextDocument]
+    documents: list[str | TextDocument] = Field(max_length=MAX_INPUTS, fail_fast=True)
     top_n: int | None = Field(None, ge=1)
     return_documents: bool = True
 
@@ -51,8 +52,9 @@ async def rerank(body: RerankRequest, context: RequestContext) -> RerankResponse
     texts = [item if isinstance(item, str) else item.text for item in body.documents]
     # The query is read again with each document.
     context.memory.hold("prompts", scoring_cost(texts, context_length, len(body.query)))
-    scores, tokens = await context.score(Rerank, body.query, texts)
-    context.usage.prompt_tokens = tokens
+    scores: list[float] = []
+    if texts:  # A search that found nothing goes through the same pipeline.
+        scores, context.usage.prompt_tokens = await context.score(Rerank, body.query, texts, body.to_truncation())
     best_first = sorted(range(len(texts)), key=lambda index: -scores[index])
     results = []
     for index in best_first[: body.top_n]:
@@ -64,5 +66,5 @@ async def rerank(body: RerankRequest, context: RequestContext) -> RerankResponse
         "id": context.new_id("rerank-"),
         "model": context.model.name,
         "results": results,
-        "usage": {"total_tokens": tokens},
+        "usage": {"total_tokens": context.usage.prompt_tokens},
     }

@@ -1,4 +1,4 @@
-"""Sends a reply as server-sent events, with heartbeats and, for the gateway, the checkpoints that failover needs."""
+"""Sends a reply as a stream, with heartbeats and, for the gateway, the checkpoints that failover needs."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Mapping
@@ -8,18 +8,13 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from modelserver_core.protocol.errors import ReplicaError, RequestError
-from modelserver_core.protocol.frames import HEARTBEAT_FRAME
+from modelserver_core.protocol.frames import heartbeat_for_path, stream_type_for_path
 from modelserver_core.protocol.internal import RESUMABLE_HEADER, Checkpoint, CheckpointKind
 from modelserver_core.protocol.timeouts import HEARTBEAT_SECONDS
 from modelserver_serving.api.body import send_in_parts
 from modelserver_serving.api.request_context import RequestContext, context_of
 
-_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache, no-transform"),
-    (b"x-accel-buffering", b"no"),
-]
-_RESUMABLE_HEADERS = [*_HEADERS, (RESUMABLE_HEADER.encode(), b"1")]
+_HEADERS = [(b"cache-control", b"no-cache, no-transform"), (b"x-accel-buffering", b"no")]
 
 
 def data_frame(value: object) -> bytes:
@@ -83,10 +78,13 @@ class _StreamWriter:
         self._is_quiet = True
 
     async def start(self) -> None:
+        content_type = f"{stream_type_for_path(self._context.path)}; charset=utf-8"
+        headers = [(b"content-type", content_type.encode()), *_HEADERS]
         if self._resume_state is None:
-            await self._send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
+            await self._send({"type": "http.response.start", "status": 200, "headers": headers})
             return
-        await self._send({"type": "http.response.start", "status": 200, "headers": _RESUMABLE_HEADERS})
+        headers.append((RESUMABLE_HEADER.encode(), b"1"))
+        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
         seed = msgspec.json.encode(self._context.response_identity) if self._context.model.can_resume else b""
         await self._write("open", b"", seed)
 
@@ -107,7 +105,7 @@ class _StreamWriter:
             self._is_quiet = True
             await asyncio.sleep(HEARTBEAT_SECONDS)
             if self._is_quiet:
-                await self._write("ping", HEARTBEAT_FRAME)
+                await self._write("ping", heartbeat_for_path(self._context.path))
 
     async def end(self, last_frame: bytes = b"") -> None:
         await self._write("end", last_frame)

@@ -12,6 +12,7 @@ from modelserver_core import __version__
 from modelserver_core.protocol import internal
 from modelserver_core.protocol.adapters import AdapterList, AdapterReport
 from modelserver_core.protocol.caller import ANONYMOUS, Caller
+from modelserver_core.protocol.description import Description
 from modelserver_core.protocol.errors import ReplicaError, RequestError
 from modelserver_core.spec.resource import ModelServer, Task
 from modelserver_core.spec.status import Problem
@@ -138,6 +139,13 @@ class ServedModel(ABC):
             message = f"This model's task is {info.task}, so it cannot {task}: call {_ROUTE_BY_TASK[info.task]}."
             raise RequestError(message, "wrong_task")
         return info
+
+    def describe(self) -> Description:
+        """Say what the model can do. Raises RequestError if it is not loaded."""
+        info = self.info()
+        return Description(
+            task=info.task, backend=info.backend, context_length=info.context_length, reads_images=info.reads_images
+        )
 
     def sampling(self, options: Options, seed: int = 0) -> m.Sampling:
         """Return a request's sampling parameters, with the spec's or else the model's for those that it leaves out."""

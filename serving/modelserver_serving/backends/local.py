@@ -14,6 +14,7 @@ import msgspec
 
 from modelserver_core.protocol.adapters import AdapterReport
 from modelserver_core.protocol.caller import ANONYMOUS, Caller
+from modelserver_core.protocol.description import Description
 from modelserver_core.protocol.errors import RequestError
 from modelserver_core.spec.resource import ModelServer, Task
 from modelserver_core.spec.status import ModelServerError, Problem
@@ -139,6 +140,13 @@ class LocalModel(ServedModel):
         if engine and engine.info:
             details |= _loaded_engine_details(engine, engine.info)
         return details
+
+    def describe(self) -> Description:
+        description = super().describe()
+        if description.task == "generate":
+            description.reasons = self._prompter.has_reasoning
+            description.fills_in_the_middle = self._infill is not None
+        return description
 
     def end_answers(self, message: str) -> None:
         if self.engine:

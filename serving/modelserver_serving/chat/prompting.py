@@ -36,6 +36,10 @@ class Prompter:
         self._defaults = spec.defaults
         self._escaper = Escaper(_tokens_to_escape(vocabulary, self._tool_template))
 
+    @property
+    def has_reasoning(self) -> bool:
+        return self._default_template.has_reasoning
+
     def prompt(self, conversation: Conversation) -> tuple[list[str], ReplyPlan]:
         """Return the prompt, in parts that must be tokenized separately, and what is known about the reply.
 

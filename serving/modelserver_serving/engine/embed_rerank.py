@@ -8,7 +8,7 @@ import numpy as np
 from modelserver_core.protocol.caller import Caller
 from modelserver_core.sizing.kv_cache import MAX_PASSAGES, PASSAGE_TOKENS
 from modelserver_serving.engine.fair_executor import FairExecutor
-from modelserver_serving.engine.messages import Embed, Rerank
+from modelserver_serving.engine.messages import Embed, Rerank, Truncation
 from modelserver_serving.engine.tokenization import BeforeStep, check_token_ids
 from modelserver_serving.runners.interface import (
     Encoder,
@@ -38,7 +38,7 @@ class EncoderService:
 
     def embed(self, command: Embed, before_step: BeforeStep) -> tuple[list[bytes], int]:
         """Return a little-endian float32 vector for each input, and the number of tokens read."""
-        passages = self._tokenize_all([(text, None) for text in command.inputs], before_step)
+        passages = self._tokenize_all([(text, None) for text in command.inputs], command.truncation, before_step)
         vectors = self._run_batches(passages, command.caller, before_step)
         dimensions = vectors.shape[1]
         if command.dimensions and command.dimensions > dimensions:
@@ -50,37 +50,42 @@ class EncoderService:
 
     def rerank(self, command: Rerank, before_step: BeforeStep) -> tuple[list[float], int]:
         """Return a relevance between 0 and 1 for each document, and the number of tokens read."""
-        passages = self._tokenize_all([(command.query, document) for document in command.documents], before_step)
+        pairs = [(command.query, document) for document in command.documents]
+        passages = self._tokenize_all(pairs, command.truncation, before_step)
         logits = self._run_batches(passages, command.caller, before_step).astype(np.float64)
         log_odds = logits[:, 0] if logits.shape[1] == 1 else logits[:, -1] - logits[:, 0]
         relevances = np.exp(-np.logaddexp(0, -log_odds))  # The sigmoid, in a form that cannot overflow.
         return relevances.tolist(), _count_tokens(passages)
 
-    def _tokenize_all(self, inputs: Sequence[_Input], before_step: BeforeStep) -> list[Passage]:
+    def _tokenize_all(self, inputs: Sequence[_Input], truncation: Truncation, before_step: BeforeStep) -> list[Passage]:
         context_length = self._model.encoder.context_length
+        may_truncate = self._truncate if truncation.is_allowed is None else truncation.is_allowed
+        cut_at = min(truncation.max_tokens or context_length, context_length) if may_truncate else None
         passages = []
         for index, (first, second) in enumerate(inputs):
             before_step()
-            passage = self._tokenize(first, second, index)
+            passage = self._tokenize(first, second, index, cut_at)
             if not passage.tokens:
                 raise InvalidInputError(f"Input {index} has no tokens.")
             if len(passage.tokens) > context_length:
                 raise _too_long_error(index, f"{len(passage.tokens)} tokens > {context_length}")
+            if cut_at and len(passage.tokens) > cut_at:
+                raise InvalidInputError(f"Input {index} cannot be cut to {cut_at} tokens: the model's own take more.")
             passages.append(passage)
         return passages
 
-    def _tokenize(self, first: str | list[int], second: str | None, index: int) -> Passage:
+    def _tokenize(self, first: str | list[int], second: str | None, index: int, cut_at: int | None) -> Passage:
         encoder = self._model.encoder
         if isinstance(first, list):
             check_token_ids(self._model.tokenizer, first)
-            return Passage(first[: encoder.context_length] if self._truncate else first)
+            return Passage(first[:cut_at])
         max_characters = encoder.context_length * _MAX_CHARACTERS_PER_TOKEN
         characters = len(first) + len(second or "")
-        if characters > max_characters and not self._truncate:
+        if characters > max_characters and cut_at is None:
             raise _too_long_error(index, f"{characters} characters > {max_characters}")
         if second is not None:
             second = second[:max_characters]
-        return encoder.tokenize(first[:max_characters], second, self._truncate)
+        return encoder.tokenize(first[:max_characters], second, cut_at)
 
     def _run_batches(self, passages: list[Passage], caller: Caller, before_step: BeforeStep) -> Floats:
         """Return the encoder's output for each passage, in the order given."""
@@ -103,7 +108,9 @@ def run_batch(encoder: Encoder, batch: Sequence[Passage]) -> Floats:
 
 
 def _too_long_error(index: int, comparison: str) -> InvalidInputError:
-    message = f"Input {index} is too long: {comparison} maximum. Shorten it, or set spec.embedding.truncate."
+    message = (
+        f"Input {index} is too long: {comparison} maximum. Shorten it, or set `truncate` or spec.embedding.truncate."
+    )
     return InvalidInputError(message, "context_length_exceeded")
 
 

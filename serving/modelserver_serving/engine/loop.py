@@ -172,7 +172,7 @@ class EngineLoop:
 
     def _warm_up_encoder(self, model: EncoderModel, backend: str, threads: int) -> m.ModelInfo:
         second_text = "b" if model.task == "rerank" else None
-        run_batch(model.encoder, [model.encoder.tokenize("a", second_text, truncate=True)])
+        run_batch(model.encoder, [model.encoder.tokenize("a", second_text, model.encoder.context_length)])
         return m.ModelInfo(
             backend=backend,
             task=model.task,

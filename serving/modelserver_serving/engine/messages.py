@@ -185,12 +185,22 @@ class CheckGrammar(_Message, frozen=True):
     caller: Caller = ANONYMOUS
 
 
+class Truncation(msgspec.Struct, frozen=True):
+    """How a request wants long inputs to be cut."""
+
+    is_allowed: bool | None = None
+    """None leaves it to the spec."""
+    max_tokens: int | None = None
+    """None stands for the context's length."""
+
+
 class Embed(_Message, frozen=True):
     """Compute a vector for each input, which is a text or its tokens."""
 
     id: int
     inputs: list[str | list[int]]
     dimensions: int | None = None
+    truncation: Truncation = Truncation()
     caller: Caller = ANONYMOUS
 
 
@@ -200,6 +210,7 @@ class Rerank(_Message, frozen=True):
     id: int
     query: str
     documents: list[str]
+    truncation: Truncation = Truncation()
     caller: Caller = ANONYMOUS
 
 

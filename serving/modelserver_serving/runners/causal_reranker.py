@@ -27,12 +27,12 @@ class CausalReranker:
         self._encode_plain = encode_plain
         self._answer_logits = answer_logits
 
-    def tokenize(self, text: str, second: str | None, truncate: bool) -> Passage:
+    def tokenize(self, text: str, second: str | None, cut_at: int | None) -> Passage:
         query, document = text, second or ""
         tokens = self._encode(query, document)
         # The texts are cut, the longer one first, since the model answers only after the prompt's end.
-        while truncate and len(tokens) > self.context_length and (query or document):
-            share_that_fits = self.context_length / len(tokens)
+        while cut_at and len(tokens) > cut_at and (query or document):
+            share_that_fits = cut_at / len(tokens)
             if len(query) > len(document):
                 query = query[: int(len(query) * share_that_fits)]
             else:

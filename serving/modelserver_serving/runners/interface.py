@@ -141,8 +141,8 @@ class Encoder(Protocol):
 
     context_length: int
 
-    def tokenize(self, text: str, second: str | None, truncate: bool) -> Passage:
-        """Tokenize a text or, for reranking, a pair of texts. Control tokens in them stay plain text."""
+    def tokenize(self, text: str, second: str | None, cut_at: int | None) -> Passage:
+        """Tokenize a text or, for reranking, a pair of texts, to at most `cut_at` tokens. Control tokens stay text."""
 
     def run(self, passages: Sequence[Passage]) -> Floats:
         """Return a pooled vector for each passage or, from a reranker, its logits."""

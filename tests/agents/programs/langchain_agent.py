@@ -5,6 +5,7 @@ import sys
 
 from langchain.agents import create_agent
 from langchain_anthropic import ChatAnthropic
+from langchain_ollama import ChatOllama
 from langchain_openai import ChatOpenAI
 
 url, api, prompt, *results = sys.argv[1:]
@@ -26,6 +27,8 @@ def measure(station: int) -> str:
 common = {"model": "local", "api_key": "none", "streaming": True}
 if api == "messages":
     model = ChatAnthropic(base_url=url, **common)
+elif api == "ollama":
+    model = ChatOllama(base_url=url, model="test", validate_model_on_init=True)
 else:
     model = ChatOpenAI(base_url=f"{url}/v1", use_responses_api=api == "responses", **common)
 state = create_agent(model, [locate, measure]).invoke({"messages": [{"role": "user", "content": prompt}]})

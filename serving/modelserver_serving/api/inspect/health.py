@@ -74,7 +74,7 @@ async def describe(context: RequestContext) -> ServiceDescription:
     return {
         "service": "modelserver",
         "version": __version__,
-        "description": "A language model behind the OpenAI and Anthropic APIs. See /docs, /ui and /metrics.",
+        "description": "A language model behind the OpenAI, Anthropic and Ollama APIs. See /docs, /ui and /metrics.",
         "routes": [str(route) for route in CLIENT_ROUTES],
     }
 

@@ -8,6 +8,7 @@ from typing import Literal
 from typing_extensions import TypedDict
 
 from modelserver_core.protocol.frames import openai_error_frame
+from modelserver_serving.api.field_types import Json
 from modelserver_serving.api.memory_costs import copied_text_cost
 from modelserver_serving.api.openai.completions_request import CompletionRequest
 from modelserver_serving.api.openai.reply_fields import DONE_FRAME, CompletionUsage, completion_usage
@@ -108,14 +109,9 @@ async def completions(body: CompletionRequest, context: RequestContext) -> Compl
     options = body.to_options(model.spec.defaults.max_tokens)
     inputs = as_batch(body.prompt)
     prompts = await _prompts(inputs, context)
-    if body.suffix:
-        context.hold_for_tokenizing(min(len(body.suffix.encode()), model.longest_tokenized_text()))
-        prompts = await model.with_suffix(prompts, body.suffix, context.caller)
-    schema = body.answer_schema()
-    if schema is not None or body.grammar:
-        config = await context.compute(lambda: raw_config(schema, body.grammar or None, body.is_strict))
-        await model.check_constraint(config, context.caller)
-        prompts = [replace(prompt, parser_config=config) for prompt in prompts]
+    prompts = await constrain_raw_prompts(
+        prompts, context, body.suffix, body.answer_schema(), body.grammar, body.is_strict
+    )
     generation = await context.generate(prompts, options, keeps_reply=not body.stream)
 
     writers: list[_ChoiceWriter] = []
@@ -141,6 +137,26 @@ async def completions(body: CompletionRequest, context: RequestContext) -> Compl
     # Many logprobs take seconds to format, and probes must go on meanwhile.
     choices = await in_thread(lambda: _write_choices(writers, answers))
     return {**empty, "choices": choices, "usage": completion_usage(generation.usage)}
+
+
+async def constrain_raw_prompts(
+    prompts: list[Prompt],
+    context: RequestContext,
+    suffix: str,
+    schema: Json | None,
+    gbnf: str = "",
+    is_strict: bool = False,
+) -> list[Prompt]:
+    """Make prompts without a chat template ask for the text before `suffix`, and follow a schema or a grammar."""
+    model = context.model
+    if suffix:
+        context.hold_for_tokenizing(min(len(suffix.encode()), model.longest_tokenized_text()))
+        prompts = await model.with_suffix(prompts, suffix, context.caller)
+    if schema is None and not gbnf:
+        return prompts
+    config = await context.compute(lambda: raw_config(schema, gbnf or None, is_strict))
+    await model.check_constraint(config, context.caller)
+    return [replace(prompt, parser_config=config) for prompt in prompts]
 
 
 async def _prompts(inputs: Sequence[str | list[int]], context: RequestContext) -> list[Prompt]:

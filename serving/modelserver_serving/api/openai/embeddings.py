@@ -2,6 +2,7 @@
 
 import base64
 import struct
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import msgspec
@@ -11,10 +12,10 @@ from typing_extensions import TypedDict
 from modelserver_core.protocol.errors import RequestError
 from modelserver_serving.api.memory_costs import EMBEDDING_VALUE_BYTES, scoring_cost
 from modelserver_serving.api.openai.request_fields import TextsOrTokenIds, as_batch
-from modelserver_serving.api.parsing import RequestSchema
 from modelserver_serving.api.request_context import RequestContext
+from modelserver_serving.api.truncation import TruncationFields
 from modelserver_serving.backends.threads import in_thread
-from modelserver_serving.engine.messages import Embed
+from modelserver_serving.engine.messages import Embed, Truncation
 
 _FLOAT32_BYTES = 4
 _MAX_EXPECTED_WIDTH = 8192
@@ -22,7 +23,7 @@ _MAX_EXPECTED_WIDTH = 8192
 _REPLY_BYTES_PER_VALUE = {"base64": 16, "float": 50}
 
 
-class EmbeddingRequest(RequestSchema):
+class EmbeddingRequest(TruncationFields):
     model: str = ""
     input: TextsOrTokenIds
     """Token ids are refused unless spec.embedding.acceptTokenIds is set."""
@@ -51,11 +52,29 @@ class EmbeddingList(TypedDict):
 
 async def embeddings(body: EmbeddingRequest, context: RequestContext) -> EmbeddingList:
     """Turn texts into vectors."""
+    encoded = await embed(as_batch(body.input), context, body.dimensions, body.to_truncation(), body.encoding_format)
+    tokens = context.usage.prompt_tokens
+    return {
+        "object": "list",
+        "model": context.model.name,
+        "data": [{"object": "embedding", "index": index, "embedding": item} for index, item in enumerate(encoded)],
+        "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
+    }
+
+
+async def embed(
+    inputs: Sequence[str | list[int]],
+    context: RequestContext,
+    dimensions: int | None,
+    truncation: Truncation,
+    encoding: str = "float",
+) -> list[Any]:
+    """Return each input's vector, ready to be sent as JSON."""
     model = context.model
     model.info("embed")
-    inputs = as_batch(body.input)
-    if not all(inputs):
-        raise RequestError("An input is empty.", param="input")
+    for index, item in enumerate(inputs):
+        if not item:
+            raise RequestError(f"Input {index} is empty.", param="input")
     if isinstance(inputs[0], list) and not model.spec.embedding.accept_token_ids:
         raise RequestError(
             "Token ids are refused, since ids from another tokenizer would silently give wrong vectors. Send text: "
@@ -64,21 +83,15 @@ async def embeddings(body: EmbeddingRequest, context: RequestContext) -> Embeddi
             param="input",
         )
     context.memory.hold("prompts", scoring_cost(inputs, model.info("embed").context_length))
-    width = body.dimensions or context.app.embedding_width
+    width = dimensions or context.app.embedding_width
     context.memory.hold("reply", len(inputs) * min(width, _MAX_EXPECTED_WIDTH) * EMBEDDING_VALUE_BYTES)
-    vectors, tokens = await context.score(Embed, inputs, body.dimensions)
+    vectors, tokens = await context.score(Embed, inputs, dimensions, truncation)
     context.usage.prompt_tokens = tokens
     width = len(vectors[0]) // _FLOAT32_BYTES
-    if body.dimensions is None:
+    if dimensions is None:
         context.app.embedding_width = width
-    context.memory.hold("reply", len(inputs) * width * _REPLY_BYTES_PER_VALUE[body.encoding_format])
-    encoded = await in_thread(lambda: [_encode(vector, body.encoding_format) for vector in vectors])
-    return {
-        "object": "list",
-        "model": model.name,
-        "data": [{"object": "embedding", "index": index, "embedding": item} for index, item in enumerate(encoded)],
-        "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
-    }
+    context.memory.hold("reply", len(inputs) * width * _REPLY_BYTES_PER_VALUE[encoding])
+    return await in_thread(lambda: [_encode(vector, encoding) for vector in vectors])
 
 
 def _encode(vector: bytes, encoding: str) -> Any:

@@ -11,6 +11,7 @@ import msgspec
 from modelserver_core.protocol.errors import RequestError
 from modelserver_serving.backends.remote.errors import BadResponseError
 from modelserver_serving.backends.remote.wire import NOT_OPENAI, ScoringResponse
+from modelserver_serving.engine.messages import Truncation
 
 _INCOMPLETE = "it did not answer for every input"
 
@@ -21,6 +22,7 @@ class EmbeddingRequest:
 
     inputs: Sequence[Any]
     dimensions: int | None
+    truncation: Truncation
 
     path = "/embeddings"
 
@@ -28,7 +30,7 @@ class EmbeddingRequest:
         body: dict[str, Any] = {"input": self.inputs, "encoding_format": "float"}
         if self.dimensions:
             body["dimensions"] = self.dimensions
-        return body
+        return body | _truncation_fields(self.truncation)
 
     def parse_response(self, body: bytes) -> tuple[list[bytes], int]:
         """Return the vectors as little-endian float32, and the number of tokens used."""
@@ -50,11 +52,12 @@ class RerankRequest:
 
     query: str
     documents: Sequence[str]
+    truncation: Truncation
 
     path = "/rerank"
 
     def body(self) -> dict[str, Any]:
-        return {"query": self.query, "documents": self.documents}
+        return {"query": self.query, "documents": self.documents} | _truncation_fields(self.truncation)
 
     def parse_response(self, body: bytes) -> tuple[list[float], int]:
         """Return the relevance scores, and the number of tokens used."""
@@ -68,6 +71,11 @@ class _Scores(NamedTuple):
     vectors: list[bytes]
     relevances: list[float]
     tokens: int
+
+
+def _truncation_fields(truncation: Truncation) -> dict[str, Any]:
+    """Pass on only a number of tokens. Ollama's clients always allow cutting, and OpenAI refuses unknown fields."""
+    return {"truncate_prompt_tokens": truncation.max_tokens} if truncation.max_tokens else {}
 
 
 def _shortened(vector: bytes, dimensions: int) -> bytes:

@@ -36,12 +36,12 @@ class LlamaEncoder:
         self._prefix, self._suffix = tokenizer.special_tokens_around_text()
         self._pair_separator = _pair_separator(tokenizer.vocab)
 
-    def tokenize(self, text: str, second: str | None, truncate: bool) -> Passage:
+    def tokenize(self, text: str, second: str | None, cut_at: int | None) -> Passage:
         first_tokens = self._tokenizer.encode(text, False, parse_control=False)
         second_tokens = self._tokenizer.encode(second or "", False, parse_control=False)
         separator = [] if second is None else self._pair_separator
-        if truncate:
-            room = self.context_length - len(self._prefix) - len(separator) - len(self._suffix)
+        if cut_at:
+            room = max(0, cut_at - len(self._prefix) - len(separator) - len(self._suffix))
             # The longer text is cut first.
             first_tokens = first_tokens[: max(room - len(second_tokens), room // 2)]
             second_tokens = second_tokens[: room - len(first_tokens)]

@@ -36,13 +36,13 @@ class TransformersEncoder:
         self._projection = nn.Sequential(*map(_load_dense_layer, projections)).to(model.device)
         self._pad_token = getattr(model.config, "pad_token_id", None) or 0
 
-    def tokenize(self, text: str, second: str | None, truncate: bool) -> Passage:
+    def tokenize(self, text: str, second: str | None, cut_at: int | None) -> Passage:
         with self._tokenizer.lock:
             encoded = self._tokenizer.inner(
                 [text],
                 None if second is None else [second],
-                truncation=truncate,
-                max_length=self.context_length if truncate else None,
+                truncation=cut_at is not None,
+                max_length=cut_at,
                 split_special_tokens=True,
                 verbose=False,
             )

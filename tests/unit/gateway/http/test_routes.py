@@ -1,4 +1,5 @@
 import pytest
+from aiohttp import web
 
 from modelserver_core.protocol import internal
 from modelserver_core.protocol.errors import MAX_BODY_BYTES
@@ -73,3 +74,23 @@ async def test_rejected_request_reaches_no_replica(harness, method, path, option
     assert response.status_code == status
     assert list(response.json()) == ["error"]
     assert harness.received == []
+
+
+@pytest.mark.parametrize("path", ["/v2/rerank", "/rerank", "/v1/reranking"])
+async def test_rerank_is_found_at_other_servers_paths(harness, path):
+    async def tell_path(request):
+        return web.json_response(request.path)
+
+    harness.script = [tell_path]
+    http = await harness.start_gateway()
+    assert (await http.post(path, json={"model": "open"})).json() == "/v1/rerank"
+
+
+async def test_repository_that_two_models_share_finds_neither_unless_the_quantization_tells(harness):
+    for quantization in ("Q4_0", "Q8_0"):
+        harness.add_ready_model(model_facts(quantization.lower(), model=f"org/repo:{quantization}"))
+    harness.add_ready_model(model_facts("hidden", namespace="other", model="org/secret"))
+    await harness.start_gateway()
+    assert harness.catalog.find("org/repo") is None
+    assert harness.catalog.find("org/secret") is None
+    assert harness.catalog.find("default/org/repo:q8_0").facts.name == "q8_0"
