@@ -23,6 +23,7 @@ from benchmarks.random_model import random_8b_llama
 from benchmarks.recovery import recovery
 from benchmarks.servers import DEV_CACHE, MODELS, OURS, ours, serving, weights_of
 from benchmarks.sharding import sharding
+from benchmarks.sleep import sleep
 from benchmarks.speech import speech
 from benchmarks.steps import steps
 from benchmarks.tool_calls import tool_calls
@@ -30,7 +31,8 @@ from modelserver_kernels import INSTRUCTION_SET_VARIABLE
 
 PARTS = (
     *("llama-cpp", "steps", "quality", "transformers", "speculation", "sharding", "adapters", "images", "speech"),
-    *("start-up", "memory", "download", "estimates", "recovery", "fairness", "parking", "tool-calls", "faults"),
+    *("start-up", "sleep", "memory", "download", "estimates", "recovery", "fairness", "parking", "tool-calls"),
+    "faults",
 )
 WORKLOADS = ("single", "3 clients", "batch", "shared", "turns", "long")
 _QUICK = {
@@ -131,6 +133,7 @@ def main() -> None:
         "images": lambda: images(options.rounds, options.seed, options.llama_server),
         "speech": speech,
         "start-up": lambda: footprint.start_up(options.models, options.rounds, options.llama_server),
+        "sleep": lambda: sleep(options.rounds, options.llama_server),
         "memory": lambda: footprint.memory(options.seed),
         "download": lambda: download(options.rounds),
         "estimates": lambda: estimates(options.seed),

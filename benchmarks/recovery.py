@@ -27,15 +27,15 @@ def recovery(models: Sequence[str], rounds: int, seed: int, llama_server: Path |
     rows = []
     for model in models:
         [rival] = llama_servers(weights_of(MODELS[model]), [""], program=llama_server)
-        _start_to_first_token(rival, _request("Hello"))  # Brings the program and the file into the page cache.
+        start_to_first_token(rival, _request("Hello"))  # Brings the program and the file into the page cache.
         ours, theirs = [], []
         for _ in range(rounds):
             request = _request(prose.take(_PROMPT_TOKENS))
             with started(serving(OURS, MODELS[model]), None) as server:
                 ours.append(uvloop.run(_kill_to_next_token(server, request)))
-            theirs.append(_start_to_first_token(rival, request))
+            theirs.append(start_to_first_token(rival, request))
         ratios = [our_seconds / their_seconds for our_seconds, their_seconds in zip(ours, theirs, strict=True)]
-        rows.append([model, *map(_spread, (ours, theirs, ratios))])
+        rows.append([model, *map(spread, (ours, theirs, ratios))])
     header = ["model", "killed engine to next token, s", "llama-server's start to first token, s", "ratio (at most 1)"]
     return table(header, rows)
 
@@ -64,7 +64,7 @@ async def _kill_to_next_token(server: Running, request: dict[str, Any]) -> float
     return resumed_at - killed_at
 
 
-def _start_to_first_token(contender: Contender, request: dict[str, Any]) -> float:
+def start_to_first_token(contender: Contender, request: dict[str, Any]) -> float:
     async def first_token(url: str) -> float:
         async with aiohttp.ClientSession(url) as session:
             return (await ask(session, request | {"max_tokens": 4})).arrivals[0]
@@ -73,5 +73,5 @@ def _start_to_first_token(contender: Contender, request: dict[str, Any]) -> floa
         return uvloop.run(first_token(server.url)) - server.began
 
 
-def _spread(values: Sequence[float]) -> str:
+def spread(values: Sequence[float]) -> str:
     return f"{statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})"

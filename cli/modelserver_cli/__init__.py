@@ -4,6 +4,8 @@ Its parts form layers, and each imports only those below it:
 
     main
     commands | entrypoints
-    local | explanation | kubectl | manifests
+    local | explanation | kubectl
+    manifests | running
+    ollama_store
     terminal
 """

@@ -34,7 +34,7 @@ def main(
     kubeconfig: Kubeconfig = None,
     version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
 ) -> None:
-    """Serve language models through the OpenAI and Anthropic APIs.
+    """Serve language models through the OpenAI, Anthropic and Ollama APIs.
 
     Exit codes: 0 on success, 1 on an error, 2 on a wrong command line, and 3 if a model is not ready yet.
     """

@@ -4,7 +4,9 @@ import json
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
+import ollama
 import openai
+import psutil
 import pytest
 
 from tests.support.adapters import random_adapter
@@ -99,12 +101,34 @@ def test_answer_keeps_its_adapter_when_the_engine_dies(adapted):
     assert adapted.health()["restarts"] == 1
 
 
+def test_ollamas_clients_get_an_adapter_under_its_tagged_name(adapted):
+    client = ollama.Client(adapted.url)
+    assert "local:latest" in [entry.model for entry in client.list().models]
+    reply = client.chat("local:latest", QUESTION, options={"num_predict": 6})
+    assert text_of(answer(adapted, "local")).startswith(reply.message.content)
+    assert not text_of(answer(adapted, "test")).startswith(reply.message.content)
+
+
+@pytest.mark.slow
+def test_saving_the_manifest_adds_and_removes_an_adapter_without_a_restart():
+    spec = SPEC | {"quantization": "q8_0", "autoscaling": {"minReplicas": 0, "maxReplicas": 1}}
+    with Server(**spec) as server:
+        base = text_of(answer(server, "test"))
+        processes = psutil.Process(server.process.pid).children(recursive=True)
+        server.edit(manifest(adapters=[{"name": "tuned", "model": str(real_adapter(0))}], **spec))
+        assert text_of(answer(server, "tuned:latest")) != base
+        server.edit(manifest(**spec))
+        with pytest.raises(openai.NotFoundError):
+            answer(server, "tuned")
+        assert psutil.Process(server.process.pid).children(recursive=True) == processes
+
+
 @pytest.mark.slow
 def test_gateway_routes_by_an_adapters_name_and_a_failover_keeps_it():
     adapters = [{"name": "tuned", "model": str(real_adapter(0))}]
     other = manifest("other", quantization="q8_0", **SPEC)
     with Server(quantization="q8_0", adapters=adapters, beside=[other], **SPEC) as server:
-        assert "default/tuned" in [model.id for model in server.openai.models.list()]
+        assert "tuned" in [model.id for model in server.openai.models.list()]
         expected = text_of(answer(server, "tuned", max_tokens=200))
         assert not expected.startswith(text_of(answer(server, "test")))
         with server.websocket() as socket:

@@ -19,13 +19,18 @@ def scripted(*arguments, **options):
 
 def _run_cli():
     from modelserver_cli import main
-    from modelserver_cli.local import server, subprocesses
+    from modelserver_cli.local import preparation, server, subprocesses
+    from modelserver_core.sizing.resolution import Architecture, Resolution
+    from modelserver_core.spec.status import Resolved
     from modelserver_serving import startup
     from modelserver_serving.api import streaming
     from modelserver_serving.weights.cache import Weights
 
     startup.Launcher = functools.partial(startup.Launcher, module="tests.support.scripted_engine")
-    server.obtain = lambda *_, **__: Weights("llama-cpp", Path("unused"))
+    server.obtain = server.reopen = preparation.obtain = lambda *_, **__: Weights("llama-cpp", Path("unused"))
+    preparation.measure = lambda *_: Resolution(
+        resolved=Resolved(backend="llama-cpp"), architecture=Architecture(), file_bytes=0, node_cores=1
+    )
     subprocesses.COMMAND[-1] = _THIS_MODULE  # Replicas behind a gateway are scripted too.
     streaming.HEARTBEAT_SECONDS = 0.2
     main.app()

@@ -34,8 +34,8 @@ class Server:
     def __init__(self, *arguments, env=None, command=None, ready=True, module="modelserver_cli", beside=(), **spec):
         self._folder = tempfile.TemporaryDirectory()
         self._log_file = Path(self._folder.name, "log")
-        manifest_file = Path(self._folder.name, "model.json")
-        manifest_file.write_text("\n---\n".join(json.dumps(document) for document in [manifest(**spec), *beside]))
+        self.manifest_file = manifest_file = Path(self._folder.name, "model.json")
+        self.save(manifest(**spec), *beside)
         self._command = command or [sys.executable, "-m", module, "run", manifest_file, "--port", "0", *arguments]
         self._env = {**os.environ, "MODELSERVER_CACHE": str(MODEL_CACHE), "PYTHONPATH": _python_path(), **(env or {})}
         self._waits_until_ready = ready
@@ -61,6 +61,15 @@ class Server:
                 process.kill()
         self.process.wait()
         self._folder.cleanup()
+
+    def save(self, *documents):
+        self.manifest_file.write_text("\n---\n".join(map(json.dumps, documents)))
+
+    def edit(self, *documents):
+        """Save the manifest, and wait until `run` has applied it as far as it can."""
+        announced = self.log.count(" Serving ")
+        self.save(*documents)
+        eventually(lambda: self.log.count(" Serving ") > announced, _LOG_WAIT_SECONDS, interval=0.05)
 
     @property
     def log(self):
@@ -89,8 +98,8 @@ class Server:
         for replica in psutil.Process(self.process.pid).children():
             replica.kill()
 
-    def chat(self, content="Hello", **options):
-        return self.openai.chat.completions.create(model="any", messages=user(content), **options)
+    def chat(self, content="Hello", model="any", **options):
+        return self.openai.chat.completions.create(model=model, messages=user(content), **options)
 
     def tokenize(self, text):
         return self.http.post("/v1/tokenize", json={"content": text}).json()["tokens"]

@@ -1,4 +1,4 @@
-"""`modelserver chat`: a conversation with a model on a cluster. Each turn opens its own port-forward."""
+"""`modelserver chat`: a conversation with a model."""
 
 import base64
 import contextlib
@@ -9,54 +9,40 @@ import mimetypes
 import shlex
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from modelserver_cli.explanation import explain
-from modelserver_cli.kubectl import Kubectl
+from modelserver_cli.commands.chat_endpoints import Endpoint
 from modelserver_cli.terminal.output import print_data, strip_control_characters
 from modelserver_cli.terminal.output_format import OutputFormat
-from modelserver_core import names
 from modelserver_core.spec.status import ModelServerError
 
-_SERVICE_PORT = 80
 _IMAGE_COMMAND = "/image "
 _BYTE_ORDER_MARK = "\N{ZERO WIDTH NO-BREAK SPACE}"
-
-
-class _Route(NamedTuple):
-    """The arguments of the `kubectl port-forward` that reaches a model."""
-
-    kubectl: Kubectl
-    target: str
-    port: int
 
 
 class ChatOptions(NamedTuple):
     """The options of the command."""
 
-    api_key: str | None = None
     system: str | None = None
     max_tokens: int | None = None
-    adapter: str | None = None
     images: Sequence[Path] = ()
 
 
-def run_chat(kubectl: Kubectl, name: str, options: ChatOptions, output: OutputFormat) -> None:
+def run_chat(endpoint: Endpoint, options: ChatOptions, output: OutputFormat) -> None:
     """Send each line of standard input as a message, and print the model's answer.
 
     In a terminal, an error or Ctrl-C ends only the current answer. In a script, it ends the command.
     """
     is_interactive = sys.stdin.isatty()
-    _find_route(kubectl, name)  # Fails before the first prompt if the model is not ready.
-    if options.adapter:
-        _check_adapter(kubectl.get_model_server(name), options.adapter)
     pictures = list(map(_image_part, options.images))
     if is_interactive:
         with contextlib.suppress(ImportError):
             importlib.import_module("readline")  # Gives input() line editing and a history.
-        print(f"Talking to {name}. Ctrl-C stops an answer, and Ctrl-D leaves.", file=sys.stderr)
+        print(
+            f"Talking to {strip_control_characters(endpoint.name)}. Ctrl-C stops an answer, and Ctrl-D leaves.",
+            file=sys.stderr,
+        )
 
     messages: list[Any] = [{"role": "system", "content": options.system}] if options.system else []
     for line in _input_lines(prompt="> " if is_interactive else ""):
@@ -66,14 +52,14 @@ def run_chat(kubectl: Kubectl, name: str, options: ChatOptions, output: OutputFo
         question = {"role": "user", "content": [*pictures, {"type": "text", "text": line}] if pictures else line}
         pictures = []
         body = {
-            "model": options.adapter,
+            "model": endpoint.model,
             "messages": [*messages, question],
             "max_tokens": options.max_tokens,
             "stream": True,
         }
         parts = []
         try:
-            for part in _stream_answer(kubectl, name, options.api_key, body):
+            for part in _stream_answer(endpoint, body):
                 parts.append(part)
                 if output == OutputFormat.text:
                     print(strip_control_characters(part), end="", flush=True)
@@ -89,17 +75,6 @@ def run_chat(kubectl: Kubectl, name: str, options: ChatOptions, output: OutputFo
         if parts:
             messages += [question, answer]
         _finish_answer(answer, output)
-
-
-def _check_adapter(resource: dict[str, Any], adapter: str) -> None:
-    """Raise ModelServerError unless the model serves the adapter. A pod would answer any other name as the model."""
-    states = {entry["name"]: entry for entry in resource.get("status", {}).get("adapters", ())}
-    if adapter not in states:
-        raise ModelServerError(
-            "NotFound", f"The model has no adapter {adapter}. It has: {', '.join(states) or 'none'}."
-        )
-    if states[adapter]["state"] == "Loading":
-        raise ModelServerError("NotReady", f"The adapter {adapter} is still loading.")
 
 
 def _attach(typed_path: str, is_interactive: bool) -> list[dict[str, Any]]:
@@ -146,36 +121,12 @@ def _input_lines(prompt: str) -> Iterator[str]:
                 yield line
 
 
-def _find_route(kubectl: Kubectl, name: str) -> _Route:
-    """Return the port-forward that reaches the model. Raises ModelServerError if it is neither ready nor asleep."""
-    resource = kubectl.get_model_server(name)
-    status = resource.get("status", {})
-    if status.get("readyReplicas"):
-        return _Route(kubectl, f"service/{status['serviceName']}", _SERVICE_PORT)
-
-    # A port-forward needs a pod, and a sleeping model has none. Use its wake port on the gateway, as its Service does.
-    if wake_port := status.get("autoscaling", {}).get("wakePort"):
-        selector = f"--selector=app.kubernetes.io/name={names.GATEWAY}"
-        gateways = kubectl.get("services", "--all-namespaces", selector)["items"]
-        if gateways:
-            gateway_namespace = gateways[0]["metadata"]["namespace"]
-            return _Route(replace(kubectl, namespace=gateway_namespace), f"deployment/{names.GATEWAY}", wake_port)
-    raise ModelServerError("NotReady", explain(resource).text())
-
-
-def _stream_answer(kubectl: Kubectl, name: str, api_key: str | None, body: object) -> Iterator[str]:
+def _stream_answer(endpoint: Endpoint, body: object) -> Iterator[str]:
     """Request a streamed chat completion, and yield its text as it arrives."""
-    route = _find_route(kubectl, name)
-    headers = {"authorization": f"Bearer {api_key.strip()}"} if api_key else {}
     with (
-        route.kubectl.port_forward(route.target, route.port) as local_port,
-        contextlib.closing(http.client.HTTPConnection("127.0.0.1", local_port)) as connection,
+        endpoint.request("/v1/chat/completions", body) as response,
         contextlib.suppress(OSError, http.client.HTTPException, ValueError),
     ):
-        connection.request("POST", "/v1/chat/completions", json.dumps(body), headers)
-        response = connection.getresponse()
-        if response.status == 401:
-            raise ModelServerError("AccessDenied", f"{name} needs a valid key: set MODELSERVER_API_KEY.")
         for line in response:
             data = line.removeprefix(b"data:").strip()
             if data == b"[DONE]":

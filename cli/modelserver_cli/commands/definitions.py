@@ -32,6 +32,7 @@ class CacheAction(StrEnum):
 
     list = "list"
     prune = "prune"
+    remove = "remove"
 
 
 def _spec_fields(quantization: str | None, backend: str | None, context_length: int | None) -> dict[str, object]:
@@ -62,18 +63,44 @@ def run(
     engine: Annotated[
         str | None, typer.Option(help="A local program to run instead of the container image of spec.sidecar.")
     ] = None,
+    cors_origin: Annotated[
+        list[str] | None,
+        typer.Option(help="A web page's origin, such as http://localhost:3000, that may call every model. Repeatable."),
+    ] = None,
+    memory: Annotated[
+        str | None,
+        typer.Option(help="The memory, such as 12Gi, beyond which idle models sleep. Default: what is free."),
+    ] = None,
+    output: Annotated[
+        OutputFormat,
+        typer.Option("--output", "-o", help="With json, print one line with the address once the models answer."),
+    ] = OutputFormat.text,
 ) -> None:
-    """Serve models on this machine, without a cluster."""
+    """Serve models on this machine, without a cluster. Saving a manifest applies it."""
     with report_errors(required_extra="serving"):
         from modelserver_cli.commands.run import run_locally
+        from modelserver_cli.local import sources as local_sources
         from modelserver_cli.local.substitutes import ClusterSubstitutes
-        from modelserver_cli.manifests import load_resources
 
+        substitutes = ClusterSubstitutes(api_keys, secrets, engine)
         spec_fields = _spec_fields(quantization, backend, context_length)
+        loaded = local_sources.Sources(sources, spec_fields, cors_origin or (), substitutes)
+        run_locally(loaded, host, port, substitutes, memory, output)
+
+
+@user_commands.command()
+def pull(
+    sources: Sources, quantization: Quantization = None, backend: Backend = None, output: Output = OutputFormat.text
+) -> None:
+    """Download and convert models without serving them, so that `run` needs no network."""
+    with report_errors(required_extra="serving"):
+        from modelserver_cli.commands.pull import pull_models
+        from modelserver_cli.manifests import load_for_this_machine
+
         resources = []
         for source in sources:
-            resources += load_resources(source, spec_fields=spec_fields)
-        run_locally(resources, host, port, ClusterSubstitutes(api_keys, secrets, engine))
+            resources += load_for_this_machine(source, _spec_fields(quantization, backend, None))
+        pull_models(resources, output)
 
 
 @user_commands.command()
@@ -169,7 +196,16 @@ def rollout(
 
 @user_commands.command()
 def chat(
-    name: Annotated[str, typer.Argument(help="The ModelServer's name.")],
+    target: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[NAME|URL]",
+            help="A model under a local `run` or on the cluster, or a server's address. Default: the local `run`.",
+        ),
+    ] = None,
+    model: Annotated[
+        str | None, typer.Option(help="Which of a server's models to talk to. Default: its first that can chat.")
+    ] = None,
     adapter: Annotated[str | None, typer.Option(help="One of spec.adapters, to answer with.")] = None,
     image: Annotated[
         list[Path] | None,
@@ -185,13 +221,15 @@ def chat(
     kubeconfig: Kubeconfig = None,
     output: Output = OutputFormat.text,
 ) -> None:
-    """Chat with a model on a cluster. Each line is one message, and `/image FILE` adds a picture to the next."""
+    """Chat with a model. Each line is one message, and `/image FILE` adds a picture to the next."""
     with report_errors():
         from modelserver_cli.commands.chat import ChatOptions, run_chat
+        from modelserver_cli.commands.chat_endpoints import find_endpoint
         from modelserver_cli.kubectl import Kubectl
 
         kubectl = Kubectl(namespace, context, kubeconfig)
-        run_chat(kubectl, name, ChatOptions(api_key, system, max_tokens, adapter, image or ()), output)
+        endpoint = find_endpoint(target, adapter or model, kubectl, api_key)
+        run_chat(endpoint, ChatOptions(system, max_tokens, image or ()), output)
 
 
 @user_commands.command()
@@ -205,9 +243,9 @@ def plan(
     """Estimate a model's memory, cores and disk without downloading it."""
     with report_errors(required_extra="serving"):
         from modelserver_cli.commands.plan import show_plan
-        from modelserver_cli.manifests import load_resources
+        from modelserver_cli.manifests import load_for_this_machine
 
-        resources = load_resources(source, spec_fields=_spec_fields(quantization, backend, context_length))
+        resources = load_for_this_machine(source, _spec_fields(quantization, backend, context_length))
         show_plan(resources, output)
 
 
@@ -235,14 +273,21 @@ def render(
 @user_commands.command()
 def cache(
     action: Annotated[CacheAction, typer.Argument()] = CacheAction.list,
+    model: Annotated[
+        str | None, typer.Argument(help="For remove: a model, such as org/repo:Q4_K_M, or its name in the list.")
+    ] = None,
     days: Annotated[float, typer.Option(min=0, help="For prune: remove weights unused for this many days.")] = 30,
     output: Output = OutputFormat.text,
 ) -> None:
-    """List or prune the weights that `run` has downloaded."""
+    """List, prune or remove the weights that `run` and `pull` have downloaded."""
+    if (action == CacheAction.remove) != (model is not None):
+        raise typer.BadParameter("`remove` takes one model, and the other actions take none.")
     with report_errors():
-        from modelserver_cli.commands.cache import list_cache, prune_cache
+        from modelserver_cli.commands.cache import list_cache, prune_cache, remove_from_cache
 
-        if action == CacheAction.prune:
+        if model is not None:
+            remove_from_cache(model, output)
+        elif action == CacheAction.prune:
             prune_cache(days, output)
         else:
             list_cache(output)

@@ -72,14 +72,25 @@ def worker(descriptor: int | None = None, among: int = 1, kernels: bool = True) 
 
 
 @hidden_commands.command(hidden=True)
+def prepare(report: int) -> None:
+    """Fetch and measure one model, and write the result to the descriptor `report`. This is a child of `run`."""
+    from modelserver_cli.local.preparation import prepare_model
+    from modelserver_cli.local.reports import reporting_problems, write_report
+
+    with reporting_problems(report):
+        write_report(report, prepare_model())
+
+
+@hidden_commands.command(hidden=True)
 def replica(
-    descriptor: int, api_keys: Path | None = None, secrets: Path | None = None, engine: str | None = None
+    descriptor: int, report: int, api_keys: Path | None = None, secrets: Path | None = None, engine: str | None = None
 ) -> None:
     """Serve one replica behind the local gateway. This is a child of `run`."""
-    with report_errors(required_extra="serving"):
-        from modelserver_cli.local.server import run_replica
-        from modelserver_cli.local.substitutes import ClusterSubstitutes
+    from modelserver_cli.local.reports import reporting_problems
+    from modelserver_cli.local.server import run_replica
+    from modelserver_cli.local.substitutes import ClusterSubstitutes
 
+    with reporting_problems(report):
         run_replica(descriptor, ClusterSubstitutes(api_keys, secrets, engine))
 
 

@@ -2,37 +2,52 @@
 
 import contextlib
 import threading
-import time
-from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
 
 from modelserver_core.protocol.adapters import AdapterList, FetchedAdapter, FetchedAdapters, WantedAdapter
-from modelserver_core.spec.adapters import Adapter
-from modelserver_serving.weights.adapters import fetch_adapters, obtain_adapter
 from modelserver_serving.weights.cache import Cache, default_cache_folder
 
 _RETRY_SECONDS = 60
 
 
-def start_fetching(adapters: Sequence[Adapter]) -> Callable[[], tuple[AdapterList, FetchedAdapters]]:
-    """Fetch in the background until all are there. Returns a function that tells how far that has come."""
-    wanted = AdapterList(adapters=[WantedAdapter.of(adapter) for adapter in adapters])
-    fetched = FetchedAdapters()
+class AdapterFetcher:
+    """Fetches in the background until all wanted adapters are there."""
 
-    def publish(outcomes: FetchedAdapters) -> None:
-        nonlocal fetched
-        fetched = outcomes
+    def __init__(self, wanted: AdapterList) -> None:
+        self._wanted = wanted
+        self._fetched = FetchedAdapters()
+        self._changed = threading.Event()
+        threading.Thread(target=self._fetch_for_ever, daemon=True).start()
 
-    def fetch_all() -> None:
+    def want(self, wanted: AdapterList) -> None:
+        self._wanted = wanted
+        self._changed.set()
+
+    def read(self) -> tuple[AdapterList, FetchedAdapters]:
+        """Tell how far the fetching has come."""
+        return self._wanted, self._fetched
+
+    def _fetch_for_ever(self) -> None:
         with contextlib.suppress(CancelledError):
-            while not fetch_adapters(wanted, fetched, _fetch, publish):
-                time.sleep(_RETRY_SECONDS)
+            while True:
+                self._changed.clear()
+                self._changed.wait(None if self._fetch_once() else _RETRY_SECONDS)
 
-    threading.Thread(target=fetch_all, daemon=True).start()
-    return lambda: (wanted, fetched)
+    def _fetch_once(self) -> bool:
+        if not self._wanted.adapters:
+            self._publish(FetchedAdapters())
+            return True
+        from modelserver_serving.weights.adapters import fetch_adapters  # Late, since it loads an HTTP client.
+
+        return fetch_adapters(self._wanted, self._fetched, _fetch, self._publish)
+
+    def _publish(self, fetched: FetchedAdapters) -> None:
+        self._fetched = fetched
 
 
 def _fetch(adapter: WantedAdapter) -> FetchedAdapter:
+    from modelserver_serving.weights.adapters import obtain_adapter
+
     fetched = obtain_adapter(adapter, default_cache_folder(), in_pod=False)
     Cache(default_cache_folder()).hold(fetched.cache_key)
     return fetched

@@ -1,107 +1,145 @@
-"""The gateway under `run`, for several models or replicas. It runs in this process, and each replica in a child."""
+"""The gateway under `run`. It runs in this process, and each replica in a child."""
 
 import asyncio
+import contextlib
 import logging
-import os
-import secrets
-import socket
-from datetime import UTC, datetime
-from typing import Any
+import threading
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from concurrent.futures import Future
 
-import psutil
 import uvloop
 
-from modelserver_cli.local.replicas import LocalReplica
-from modelserver_cli.local.substitutes import ClusterSubstitutes, namespace_of, requested_replicas
+from modelserver_cli.local.node import Node
+from modelserver_cli.local.pages import Pages
+from modelserver_cli.local.run_options import RunOptions
+from modelserver_cli.local.sources import Sources
+from modelserver_cli.local.substitutes import id_of
+from modelserver_cli.local.supervisor import Supervisor
 from modelserver_core.process.logs import configure_logging
 from modelserver_core.protocol import internal
 from modelserver_core.protocol.access import is_loopback
-from modelserver_core.protocol.credentials import credential_for
+from modelserver_core.protocol.timeouts import HANDOVER_SECONDS
 from modelserver_core.spec.resource import ModelServer
+from modelserver_core.spec.status import ModelServerError
 from modelserver_gateway.gateway import Gateway
 from modelserver_gateway.http.server import Server, stop_event
-from modelserver_gateway.routing.catalog import Catalog, ModelFacts
+from modelserver_gateway.routing.catalog import Catalog
 from modelserver_gateway.settings import Settings
 
 log = logging.getLogger(__name__)
 
+_POLL_SECONDS = 0.05
+Edits = Iterator[list[ModelServer]]
 
-def run_gateway_with_replicas(
-    resources: list[ModelServer], listener: socket.socket, substitutes: ClusterSubstitutes
+
+def run_gateway(sources: Sources, options: RunOptions) -> None:
+    """Serve until a signal comes. Raises ModelServerError if no model can be served at the start."""
+
+    async def run() -> None:
+        local = _LocalGateway(sources.first, options)
+        names = ", ".join(resource.metadata.name for resource in sources.first)
+        log.info("Listening on %s, and loading %s", local.url, names)
+        async with local.supervising(sources.edits()):
+            await local.serve(stop_event())
+
+    uvloop.run(run())
+
+
+def take_over(
+    served: ModelServer,
+    edited: list[ModelServer],
+    edits: Edits,
+    options: RunOptions,
+    replaced: Future[None],
+    stop: Future[None],
 ) -> None:
-    """Serve all `resources` on `listener`, until a signal comes or a replica fails to start."""
-    configure_logging()
-    uvloop.run(_run(resources, listener, substitutes))
+    """Replace the server that has `served` one model in this process. `replaced` is set when it should stop."""
+
+    async def run() -> None:
+        local = _LocalGateway([served], options)
+        local.apply(edited, may_fall_back=True)
+
+        def is_replaceable() -> bool:
+            deployment = local.supervisor.deployments.get(id_of(served))
+            return deployment is None or deployment.state in ("ok", "sleeping")
+
+        stop_serving = asyncio.Event()
+        asyncio.wrap_future(stop).add_done_callback(lambda _: stop_serving.set())
+        async with local.supervising(edits):
+            await _until(is_replaceable)
+            replaced.set_result(None)
+            await local.serve(stop_serving, quiet_seconds=HANDOVER_SECONDS)
+
+    uvloop.run(run())
 
 
-def replica_count(resource: ModelServer) -> int:
-    """Return how many replicas to run. A manifest for a cluster may ask for more than one machine can use."""
-    if resource.spec.sidecar:
-        return 1  # Its engine listens on a fixed port.
-    machine_limit = max(2, os.cpu_count() or 1)
-    return max(1, min(requested_replicas(resource.spec), machine_limit))
+class _LocalGateway:
+    def __init__(self, resources: Sequence[ModelServer], options: RunOptions) -> None:
+        recent_logs = configure_logging()
+        host, port = options.listener.getsockname()[:2]
+        self.url = internal.url(host, port)
+        self._options = options
+        self._gateway = Gateway(Catalog([]), Settings(), is_local=True, loopback_only=is_loopback(host))
+        self._node = Node(self._gateway, options)
+        self.supervisor = Supervisor(self._node, resources)
+        self._gateway.own_pages = Pages(self._node, self.supervisor, recent_logs).by_path()
+        self._was_edited = False
+        self._needs_announcement = asyncio.Event()
+        self._needs_announcement.set()
+
+    def apply(self, resources: list[ModelServer], may_fall_back: bool = False) -> None:
+        log.info("Applying the edit")
+        self.supervisor.apply(resources, may_fall_back)
+        self._options.announcer.offer(resources)
+        self._was_edited = True
+        self._needs_announcement.set()
+
+    @contextlib.asynccontextmanager
+    async def supervising(self, edits: Edits) -> AsyncIterator[None]:
+        """Run the models and follow the edits during the block. Afterwards no child process is left."""
+        loop = asyncio.get_running_loop()
+
+        def follow_edits() -> None:
+            for resources in edits:
+                loop.call_soon_threadsafe(self.apply, resources)
+
+        threading.Thread(target=follow_edits, daemon=True).start()
+        self._supervising = asyncio.create_task(self.supervisor.run())
+        try:
+            yield
+        finally:
+            self._supervising.cancel()
+            await self._node.stop()
+            await self._gateway.close()
+
+    async def serve(self, stop: asyncio.Event, quiet_seconds: float = 0) -> None:
+        """Answer on the socket until `stop` is set. Nothing is announced in the first `quiet_seconds`."""
+        drain_seconds = max(deployment.drain_seconds for deployment in self.supervisor.deployments.values())
+        tasks = [
+            asyncio.create_task(Server(self._gateway).run(self._options.listener, stop, 0, drain_seconds)),
+            asyncio.create_task(self._announce_for_ever(quiet_seconds)),
+            self._supervising,
+        ]
+        finished, running = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        for task in running:
+            task.cancel()
+        finished.pop().result()
+
+    async def _announce_for_ever(self, quiet_seconds: float) -> None:
+        """Say what is served, once all models have come as far as they will, at the start and after each edit."""
+        await asyncio.sleep(quiet_seconds)
+        while True:
+            await self._needs_announcement.wait()
+            await _until(lambda: self.supervisor.is_settled)
+            self._needs_announcement.clear()
+            problems = self.supervisor.problems()
+            names = [name for name, model in self._gateway.admission.listed_models(None) if not model.problem]
+            if not names and not self._was_edited:
+                raise ModelServerError("LoadFailed", " ".join(f"{name}: {why}" for name, why in problems.items()))
+            log.info("Serving %s at %s/v1", ", ".join(names) or "no model", self.url)
+            self._options.announcer.ready(names, problems)
 
 
-async def _run(resources: list[ModelServer], listener: socket.socket, substitutes: ClusterSubstitutes) -> None:
-    host, port = listener.getsockname()[:2]
-    url = internal.url(host, port)
-    # In the order given: the gateway looks for a name without a namespace in the first one.
-    namespaces = list(dict.fromkeys(namespace_of(resource) for resource in resources))
-    catalog = Catalog(namespaces)
-    gateway = Gateway(catalog, Settings(), is_local=True, loopback_only=is_loopback(host))
-    stop = stop_event()
-    log.info("Listening on %s, and loading %s", url, ", ".join(resource.metadata.name for resource in resources))
-
-    threads = _threads_per_replica(resources)
-    replicas = []
-    for resource in resources:
-        manifest = _local_manifest(resource, threads, has_api_keys=substitutes.api_keys is not None)
-        model = catalog.put(ModelFacts.of(manifest))
-        local_resource = ModelServer.model_validate(manifest)
-        credential = credential_for(gateway.peer_secret, model.facts.id, model.facts.identity)
-        for _ in range(local_resource.spec.replicas):
-            replicas.append(LocalReplica(local_resource, model, gateway.session, substitutes.as_flags(), credential))
-
-    drain_seconds = max(resource.spec.rollout.drain_seconds for resource in resources)
-    server_task = asyncio.create_task(Server(gateway).run(listener, stop, 0, drain_seconds))
-    replica_tasks = [asyncio.create_task(replica.run()) for replica in replicas]
-    announcement_task = asyncio.create_task(_announce_when_ready(replicas, catalog, url))
-    finished, _ = await asyncio.wait([server_task, *replica_tasks], return_when=asyncio.FIRST_COMPLETED)
-
-    for task in (server_task, announcement_task, *replica_tasks):
-        task.cancel()
-    await asyncio.gather(*replica_tasks, gateway.close(), return_exceptions=True)
-    finished.pop().result()  # Raises the error of a replica that failed to start.
-
-
-def _threads_per_replica(resources: list[ModelServer]) -> int:
-    """Divide the physical cores among all replicas. Threads that outnumber the cores wait at every barrier."""
-    cores = psutil.cpu_count(logical=False) or 1
-    total_replicas = sum(replica_count(resource) for resource in resources)
-    return max(1, cores // total_replicas)
-
-
-def _local_manifest(resource: ModelServer, default_threads: int, has_api_keys: bool) -> dict[str, Any]:
-    """Return the manifest as it runs on this machine, with the metadata that an API server would have added."""
-    manifest = resource.as_given()
-    manifest["metadata"] = {
-        "name": resource.metadata.name,
-        "namespace": namespace_of(resource),
-        # Never the manifest's own uid, since the peer token is derived from it.
-        "uid": secrets.token_hex(16),
-        "creationTimestamp": datetime.now(UTC).isoformat(),
-    }
-    manifest.pop("status", None)
-    spec = manifest["spec"]
-    spec["engine"] = {"threads": default_threads} | spec.get("engine", {})
-    spec["replicas"] = replica_count(resource)
-    if has_api_keys:
-        # `--api-keys` protects every model, as it does when there is only one.
-        spec["auth"] = {"secretRef": {"name": "api-keys"}}
-    return manifest
-
-
-async def _announce_when_ready(replicas: list[LocalReplica], catalog: Catalog, url: str) -> None:
-    for replica in replicas:
-        await replica.has_been_ready.wait()
-    log.info("Serving %s at %s/v1", ", ".join(catalog.models), url)
+async def _until(condition: Callable[[], bool]) -> None:
+    while not condition():  # noqa: ASYNC110
+        await asyncio.sleep(_POLL_SECONDS)

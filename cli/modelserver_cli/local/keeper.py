@@ -49,7 +49,7 @@ async def keep_running(
             has_started = await watch(process)
             exit_status = await process.wait()
         finally:
-            await _stop(process)
+            await stop_process(process)
 
         uptime = time.monotonic() - started_at
         if has_started and uptime >= policy.min_uptime_seconds:
@@ -62,7 +62,7 @@ async def keep_running(
         await asyncio.sleep(policy.restart_delay_seconds)
 
 
-async def _stop(process: Process) -> None:
+async def stop_process(process: Process) -> None:
     """End a process, if it still runs, and wait for it. It is killed if it has no pipe, or ignores its closing."""
     with contextlib.suppress(ProcessLookupError):
         if process.stdin is not None:

@@ -13,11 +13,21 @@ from collections.abc import Callable
 _PR_SET_PDEATHSIG = 1
 
 
-def exit_with_parent(clean_up: Callable[[], None] = lambda: None) -> None:
+def read_line_from_parent() -> bytes:
+    """In a child: return the next line, or no bytes if the parent has closed the pipe."""
+    # Unbuffered, since Python cannot exit while another thread waits in a buffered read.
+    with open(sys.stdin.fileno(), "rb", buffering=0, closefd=False) as pipe:
+        return pipe.readline()
+
+
+def exit_with_parent(
+    clean_up: Callable[[], None] = lambda: None, on_line: Callable[[bytes], None] = lambda line: None
+) -> None:
     """In a child: once the parent closes standard input, call `clean_up` and exit. This returns at once."""
 
     def wait_and_exit() -> None:
-        os.read(sys.stdin.fileno(), 1)
+        while line := read_line_from_parent():
+            on_line(line)
         clean_up()
         os._exit(0)
 

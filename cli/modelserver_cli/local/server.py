@@ -1,45 +1,71 @@
 """One replica's server under `run`: in the process of `run` itself, or in a child behind the gateway.
 
-Sidecars and shard workers are imported only if the spec has them. They load asyncio, and any import here delays the
-start of the engine.
+Sidecars, shard workers and adapters are imported only if the spec has them. Any import here delays the engine's start.
 """
 
 import contextlib
 import os
 import socket
-import sys
+from concurrent.futures import Future
+from dataclasses import replace
 from pathlib import Path
 
-from modelserver_cli.local.parent_pipe import exit_with_parent
+from modelserver_cli.local.adapters import AdapterFetcher
+from modelserver_cli.local.announcer import local_url
+from modelserver_cli.local.parent_pipe import exit_with_parent, read_line_from_parent
+from modelserver_cli.local.run_options import RunOptions
 from modelserver_cli.local.substitutes import ClusterSubstitutes
-from modelserver_cli.terminal.progress import LoggedProgress, ProgressBar
-from modelserver_core.protocol import internal
-from modelserver_core.spec.resource import ModelServer
+from modelserver_cli.terminal.progress import progress_for_terminal
+from modelserver_core.protocol.adapters import AdapterList, WantedAdapter
+from modelserver_core.spec.resource import ModelServer, Spec
 from modelserver_serving.serve_options import ServeOptions
 from modelserver_serving.startup import serve
 from modelserver_serving.weights.cache import Weights, default_cache_folder
-from modelserver_serving.weights.obtain import obtain
+from modelserver_serving.weights.obtain import obtain, reopen
+
+
+def serve_alone(resource: ModelServer, options: RunOptions, replaced: Future[None]) -> None:
+    """Do what a model's pod does: fetch the weights, start any other containers, and serve."""
+    spec = resource.spec
+    serve_options = replace(
+        _serve_options(spec, options.listener, options.substitutes),
+        read_adapters=AdapterFetcher(adapter_list(spec)).read if spec.adapters else None,
+        on_ready=options.announcer.ready,
+        replaced=replaced,
+    )
+    with contextlib.closing(progress_for_terminal()) as progress:
+        cache = default_cache_folder()
+        serve(resource, serve_options, lambda: obtain(spec.for_weights, cache, progress, holds=True, preflight=True))
 
 
 def run_replica(descriptor: int, substitutes: ClusterSubstitutes) -> None:
-    """In a child: serve one replica on the inherited socket `descriptor`. Its manifest comes on standard input."""
-    resource = ModelServer.model_validate_json(sys.stdin.buffer.readline())
-    exit_with_parent()
-    serve_in_this_process(resource, socket.socket(fileno=descriptor), substitutes, behind_gateway=True)
+    """In a child: serve on the inherited socket `descriptor`, from weights that have been fetched and verified.
 
-
-def serve_in_this_process(
-    resource: ModelServer, listener: socket.socket, substitutes: ClusterSubstitutes, behind_gateway: bool
-) -> None:
-    """Do what a model's pod does: fetch the weights, start any other containers, and serve."""
+    The parent sends a line with the manifest, and then one with the adapters each time that those change.
+    """
+    resource = ModelServer.model_validate_json(read_line_from_parent())
     spec = resource.spec
-    host, port = listener.getsockname()[:2]
+    adapters = AdapterFetcher(AdapterList.model_validate_json(read_line_from_parent()))
+    exit_with_parent(on_line=lambda line: adapters.want(AdapterList.model_validate_json(line)))
+    options = replace(
+        _serve_options(spec, socket.socket(fileno=descriptor), substitutes),
+        behind_gateway=True,
+        read_adapters=adapters.read if spec.allows_adapters else None,
+    )
+    serve(resource, options, lambda: reopen(spec.for_weights, default_cache_folder(), None, verify=False))
+
+
+def adapter_list(spec: Spec) -> AdapterList:
+    return AdapterList(adapters=[WantedAdapter.of(adapter) for adapter in spec.adapters])
+
+
+def _serve_options(spec: Spec, listener: socket.socket, substitutes: ClusterSubstitutes) -> ServeOptions:
+    server_url = local_url(listener)
 
     def start_sidecar_if_any(weights: Weights) -> None:
         if spec.sidecar and substitutes.engine:
             from modelserver_cli.local.sidecar import start_sidecar
 
-            server_url = internal.url(host.replace("0.0.0.0", "127.0.0.1"), port)
             start_sidecar(substitutes.engine, spec.sidecar, weights.path, server_url)
 
     find_workers = None
@@ -48,25 +74,13 @@ def serve_in_this_process(
 
         find_workers = start_workers(spec.sharding.workers, spec.engine.kernels)
 
-    read_adapters = None
-    if spec.adapters:
-        from modelserver_cli.local.adapters import start_fetching
-
-        read_adapters = start_fetching(spec.adapters)
-    options = ServeOptions(
+    return ServeOptions(
         listener,
         substitutes.api_keys,
         in_pod=False,
-        behind_gateway=behind_gateway,
         secrets=substitutes.secrets,
         # A laptop's /tmp is often in memory.
         scratch_folder=Path("/var/tmp") if "TMPDIR" not in os.environ else None,
         find_workers=find_workers,
-        read_adapters=read_adapters,
         on_weights=start_sidecar_if_any,
     )
-    # Replicas share the terminal, so their progress bars would overwrite each other.
-    progress = ProgressBar() if sys.stderr.isatty() and not behind_gateway else LoggedProgress()
-    with contextlib.closing(progress):
-        cache = default_cache_folder()
-        serve(resource, options, lambda: obtain(spec.for_weights, cache, progress, holds=True, preflight=True))

@@ -20,6 +20,8 @@ async def start_child(
         *arguments,
         # The child exits when this pipe closes: see `parent_pipe`.
         stdin=asyncio.subprocess.PIPE,
+        # Standard output is kept for the ready line.
+        stdout=sys.stderr.fileno(),
         pass_fds=descriptors,
         env={**os.environ, **(variables or {})},
         # In its own session, Ctrl-C does not reach the child. The parent gets it, and lets open streams finish first.

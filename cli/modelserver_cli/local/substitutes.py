@@ -1,4 +1,4 @@
-"""What `run` uses instead of a cluster's Secrets, container images, namespaces and autoscaler."""
+"""What `run` uses instead of a cluster's Secrets, container images and namespaces."""
 
 import shutil
 from dataclasses import dataclass
@@ -45,6 +45,14 @@ def namespace_of(resource: ModelServer) -> str:
     return resource.metadata.namespace or "default"
 
 
+def id_of(resource: ModelServer) -> str:
+    return f"{namespace_of(resource)}/{resource.metadata.name}"
+
+
 def requested_replicas(spec: Spec) -> int:
-    """Return the number of replicas that the spec asks for. `run` does not autoscale, so it takes the minimum."""
-    return spec.autoscaling.min_replicas if spec.autoscaling else spec.replicas
+    """Return the replicas of a model that is awake. More than the minimum would only divide the same cores."""
+    return max(1, spec.autoscaling.min_replicas if spec.autoscaling else spec.replicas)
+
+
+def can_sleep(spec: Spec) -> bool:
+    return spec.autoscaling is not None and spec.autoscaling.min_replicas == 0

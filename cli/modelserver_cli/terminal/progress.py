@@ -4,6 +4,7 @@ Both classes are callbacks. They take a file's name, the bytes that are done, th
 """
 
 import logging
+import sys
 import time
 from collections import deque
 from typing import TYPE_CHECKING, NamedTuple
@@ -115,3 +116,8 @@ def _new_bar() -> "Progress":
         progress.TimeRemainingColumn(),
         console=Console(stderr=True),
     )
+
+
+def progress_for_terminal() -> ProgressBar | LoggedProgress:
+    """Return a bar if standard error is a terminal, and otherwise log lines."""
+    return ProgressBar() if sys.stderr.isatty() else LoggedProgress()

@@ -12,4 +12,4 @@ def test_help_imports_nothing_heavy_and_shows_no_hidden_command():
     assert [module for module in HEAVY_MODULES if module in imports] == []
     command_lines = result.stdout.partition("Commands:\n")[2].splitlines()
     commands = [line.split()[0] for line in command_lines]
-    assert commands == ["run", "deploy", "status", "rollout", "chat", "plan", "render", "cache"]
+    assert commands == ["run", "pull", "deploy", "status", "rollout", "chat", "plan", "render", "cache"]

@@ -8,7 +8,8 @@ from modelserver_cli.local.replicas import restart_delay
 @pytest.mark.parametrize(
     ("failed_starts", "has_been_ready", "another_is_serving", "delay"),
     [
-        pytest.param(1, False, True, None, id="it has never loaded"),
+        pytest.param(1, False, False, None, id="it has never loaded"),
+        pytest.param(1, False, True, 0, id="it has never loaded, but another replica has"),
         pytest.param(1, True, False, 0, id="one failed restart"),
         pytest.param(4, True, False, 3, id="several"),
         pytest.param(5, True, False, None, id="the model no longer loads"),
