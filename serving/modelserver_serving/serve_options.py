@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from modelserver_core.protocol.siblings import SharedWeights
 from modelserver_core.spec.status import Problem
+from modelserver_serving.engine.child import StartEngine
 from modelserver_serving.weights.cache import Weights
 
 if TYPE_CHECKING:  # Importing it would delay the engine's start.
@@ -38,6 +39,8 @@ class ServeOptions:
     """Says which adapters to serve. It is called several times a second."""
     shared_weights: SharedWeights | None = None
     """What the model's other pods may take from this one."""
+    started_engine: StartEngine | None = None
+    """The engine, if the caller has started it already."""
     on_weights: Callable[[Weights], None] = lambda weights: None
     """Called once the weights are on disk."""
     on_ready: Callable[[list[str]], None] = lambda names: None

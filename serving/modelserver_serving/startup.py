@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from pathlib import Path
 
 from modelserver_core.process.logs import configure_logging
 from modelserver_core.spec.resource import ModelServer, Spec
@@ -41,15 +42,27 @@ def serve(resource: ModelServer, options: ServeOptions, obtain_weights: Callable
         abandon_downloads()
 
 
+def fork_engine(spec: Spec, weights: Weights, scratch_folder: Path | None) -> StartEngine:
+    """Start the engine as a copy of this process, for `ServeOptions.started_engine`. No other thread may be running."""
+    launcher = _launcher(spec, weights, scratch_folder)
+    return launcher, launcher.fork()
+
+
+def _launcher(spec: Spec, weights: Weights, scratch_folder: Path | None) -> Launcher:
+    return Launcher(spec, weights.backend, weights.path, weights.source, scratch_folder, weights.projector)
+
+
 def _start_engine(spec: Spec, options: ServeOptions, obtain_weights: Callable[[], Weights]) -> StartEngine:
     """Obtain the weights and start the engine process, as far as the spec's backend needs them."""
+    if options.started_engine:
+        return options.started_engine
     if spec.remote:
         return None, None
     weights = obtain_weights()
     options.on_weights(weights)
     if spec.sidecar:
         return None, None
-    launcher = Launcher(spec, weights.backend, weights.path, weights.source, options.scratch_folder, weights.projector)
+    launcher = _launcher(spec, weights, options.scratch_folder)
     if spec.sharding:  # The engine starts once its shard workers are found.
         return launcher, None
     return launcher, launcher.start()

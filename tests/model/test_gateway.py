@@ -153,6 +153,8 @@ def test_stream_is_the_same_event_for_event_when_its_replica_is_killed(gateway, 
     assert comparable(resumed) == comparable(undisturbed)
     assert len(undisturbed) > 40
     has_second_tool_call = sum(bool(re.search(r'"(arguments|delta|partial_json)":"b"', line)) for line in resumed) == 30
+    if path.startswith("/api/"):  # There, a call comes whole.
+        has_second_tool_call = any('"arguments":{"at":"' + "b" * 30 in line for line in resumed)
     assert has_second_tool_call == ("tools" in body)
 
 

@@ -92,7 +92,8 @@ def test_replicas_get_only_a_digest_and_the_manifests_uid_opens_nothing():
     other = manifest("other")
     other["metadata"]["uid"] = "known-uid"
     with scripted(beside=[other]) as server:
-        digests = {replica.environ()[credentials.DIGEST_VARIABLE] for replica in replicas(server)}
+        # A replica learns it after its start, so only its engine's environment shows it.
+        digests = {replica.children()[0].environ()[credentials.DIGEST_VARIABLE] for replica in replicas(server)}
         assert len(digests) == 2, "each model has a credential of its own"
         for replica in replicas(server):
             headers = {internal.TOKEN_HEADER: internal.peer_token("known-uid")}

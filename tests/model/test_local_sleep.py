@@ -69,3 +69,16 @@ def test_models_that_do_not_fit_together_take_turns_and_lose_no_answer():
         assert list(pool.map(stream, models)) == [model * 60 for model in models]
         assert list(states(server).values()).count("ok") == 1
         assert "lost its replica" not in server.log
+
+
+def test_engine_that_a_wake_up_has_forked_is_replaced_when_it_dies():
+    with scripted(**SLEEPS) as server:
+        [standby] = eventually(psutil.Process(server.process.pid).children)
+        stream = server.chat(SLOW + script("x" * 200), stream=True)
+        start = streamed_text(next(stream) for _ in range(3))
+        [engine] = standby.children()
+        assert engine.cmdline() == standby.cmdline()
+        assert not engine.net_connections("tcp"), "it has kept the replica's socket"
+        engine.kill()
+        assert start + streamed_text(stream) == "x" * 200
+        assert server.health()["restarts"] == 1

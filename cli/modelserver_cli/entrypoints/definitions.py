@@ -83,7 +83,12 @@ def prepare(report: int) -> None:
 
 @hidden_commands.command(hidden=True)
 def replica(
-    descriptor: int, report: int, api_keys: Path | None = None, secrets: Path | None = None, engine: str | None = None
+    descriptor: int,
+    report: int,
+    standby: bool = False,
+    api_keys: Path | None = None,
+    secrets: Path | None = None,
+    engine: str | None = None,
 ) -> None:
     """Serve one replica behind the local gateway. This is a child of `run`."""
     from modelserver_cli.local.reports import reporting_problems
@@ -91,7 +96,7 @@ def replica(
     from modelserver_cli.local.substitutes import ClusterSubstitutes
 
     with reporting_problems(report):
-        run_replica(descriptor, ClusterSubstitutes(api_keys, secrets, engine))
+        run_replica(descriptor, ClusterSubstitutes(api_keys, secrets, engine), standby)
 
 
 @hidden_commands.command(hidden=True)

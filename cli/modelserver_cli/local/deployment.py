@@ -1,7 +1,6 @@
 """Does for one model under `run` what the operator does on a cluster: it scales the model, and rolls out edits."""
 
 import logging
-import math
 import time
 from collections.abc import Callable
 from typing import Literal
@@ -24,7 +23,6 @@ FindRoom = Callable[["Deployment", int], Room]
 
 _FIRST_RETRY_SECONDS = 10
 _MAX_RETRY_SECONDS = 300
-_JUST_WOKEN_SECONDS = 1
 
 
 class Deployment:
@@ -92,7 +90,7 @@ class Deployment:
             memory=self._stable.memory * len(replicas),
             is_busy=any(replica.usage.in_flight for replica in replicas),
             last_used_at=self.last_used_at,
-            has_just_woken=any(_has_just_woken(replica, now) for replica in replicas),
+            has_just_woken=any(replica.has_just_woken(now) for replica in replicas),
         )
 
     def apply(self, edited: ModelServer, may_fall_back: bool = False) -> None:
@@ -252,8 +250,3 @@ class Deployment:
         self.model.notify_change()
         self._retry_at = now + self._retry_seconds
         self._retry_seconds = min(2 * self._retry_seconds, _MAX_RETRY_SECONDS)
-
-
-def _has_just_woken(replica: LocalReplica, now: float) -> bool:
-    ready_at = math.inf if replica.ready_at is None else replica.ready_at
-    return replica.usage.attempts == 0 and now < ready_at + _JUST_WOKEN_SECONDS

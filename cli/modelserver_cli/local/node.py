@@ -7,6 +7,7 @@ from typing import Any
 
 import psutil
 
+from modelserver_cli.local.replica_processes import ReplicaProcesses
 from modelserver_cli.local.run_options import RunOptions
 from modelserver_core.spec.resource import Spec
 from modelserver_gateway.gateway import Gateway
@@ -17,6 +18,7 @@ class Node:
     def __init__(self, gateway: Gateway, options: RunOptions) -> None:
         self.gateway = gateway
         self.options = options
+        self.replica_processes = ReplicaProcesses(options.substitutes)
         self.changed = asyncio.Event()
         """Set whenever a process has become ready or has ended, so that the models are looked at again."""
         self._tasks: set[asyncio.Task[None]] = set()
@@ -32,7 +34,7 @@ class Node:
         """End every child process, and wait for it."""
         for task in self._tasks:
             task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await asyncio.gather(*self._tasks, self.replica_processes.close(), return_exceptions=True)
 
     def memory_for_replicas(self) -> int:
         """Return the bytes that all replicas may take together. Other programs' needs change, so this does too."""

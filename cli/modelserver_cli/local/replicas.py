@@ -2,19 +2,16 @@
 
 import asyncio
 import contextlib
+import json
 import logging
-import os
-import tempfile
 import time
 from asyncio.subprocess import Process
 from collections.abc import Callable
-from typing import IO
 
 from modelserver_cli.local.keeper import RestartPolicy, keep_running
 from modelserver_cli.local.node import Node
+from modelserver_cli.local.replica_processes import ReplicaProcess
 from modelserver_cli.local.reports import read_problem
-from modelserver_cli.local.sockets import listen
-from modelserver_cli.local.subprocesses import start_child
 from modelserver_core.process import logs
 from modelserver_core.protocol import credentials, internal
 from modelserver_core.protocol.adapters import AdapterList
@@ -28,10 +25,11 @@ log = logging.getLogger(__name__)
 _UNTIL_A_START_FAILS = RestartPolicy(max_failed_starts=1)
 _MAX_FAILED_RESTARTS = 5
 _MAX_RESTART_DELAY_SECONDS = 30
-_READINESS_INTERVAL_SECONDS = 0.02
+# Probes add at most this share to the time of a start, so a quick one is noticed at once and a slow one is left alone.
+_PROBE_SHARE = 0.03
+_MAX_PROBE_INTERVAL_SECONDS = 0.25
 _DRAIN_INTERVAL_SECONDS = 0.05
-# Every model may use all cores. If two compute at once, a thread that waits must soon leave its core to the other's.
-_SHARED_CORES = {"GOMP_SPINCOUNT": "3000"}
+_JUST_WOKEN_SECONDS = 1
 
 
 def restart_delay(failed_starts: int, has_been_ready: bool, another_is_serving: bool) -> int | None:
@@ -66,7 +64,7 @@ class LocalReplica:
         self._manifest_line = manifest_line
         self._adapters = adapters
         self._another_is_serving = another_is_serving
-        self._process: Process | None = None
+        self._started: ReplicaProcess | None = None
         self._has_been_ready = False
         self._failed_starts = 0
         self._task = node.start_task(self._run())
@@ -74,6 +72,12 @@ class LocalReplica:
     @property
     def has_ended(self) -> bool:
         return self._task.done()
+
+    def has_just_woken(self, now: float) -> bool:
+        """Tell whether it is loading, or has been ready too briefly for the waiting requests to have reached it."""
+        if self.ready_at is None:
+            return True
+        return self.usage.attempts == 0 and now < self.ready_at + _JUST_WOKEN_SECONDS
 
     def set_adapters(self, adapters: AdapterList) -> None:
         self._adapters = adapters
@@ -93,11 +97,9 @@ class LocalReplica:
 
     async def _run(self) -> None:
         while True:
-            with tempfile.TemporaryFile() as report:
-                exit_status = await keep_running(
-                    lambda: self._start(report), _UNTIL_A_START_FAILS, self._watch, self._log_restart
-                )
-                problem = read_problem(report, exit_status)
+            exit_status = await keep_running(self._start, _UNTIL_A_START_FAILS, self._watch, self._log_restart)
+            assert self._started is not None
+            problem = read_problem(self._started.report, exit_status)
             self._failed_starts += 1
             delay = restart_delay(self._failed_starts, self._has_been_ready, self._another_is_serving())
             if delay is None:
@@ -106,35 +108,29 @@ class LocalReplica:
             log.error("A replica of %s did not load. Trying again in %d s. %s", self._model.facts.id, delay, problem)
             await asyncio.sleep(delay)
 
-    async def _start(self, report: IO[bytes]) -> Process:
+    async def _start(self) -> Process:
         facts = self._model.facts
         credential = credentials.credential_for(self._node.gateway.peer_secret, facts.id, facts.identity)
         variables = {credentials.DIGEST_VARIABLE: credentials.digest_of(credential), logs.MODEL_VARIABLE: facts.id}
-        if "OMP_WAIT_POLICY" not in os.environ and "GOMP_SPINCOUNT" not in os.environ:
-            variables |= _SHARED_CORES
-        report.seek(0)
-        report.truncate()
-        with listen("127.0.0.1", 0) as listener:
-            self.url = internal.url(*listener.getsockname())
-            descriptors = [listener.fileno(), report.fileno()]
-            flags = self._node.options.substitutes.as_flags()
-            self._process = await start_child(
-                "replica", *map(str, descriptors), *flags, descriptors=descriptors, variables=variables
-            )
+        self._started = await self._node.replica_processes.take()
+        self.url = self._started.url
+        self._send(json.dumps(variables).encode())
         self._send(self._manifest_line)
         self.set_adapters(self._adapters)
-        return self._process
+        return self._started.process
 
     def _send(self, line: bytes) -> None:
-        if self._process and self._process.stdin and not self._process.stdin.is_closing():
-            self._process.stdin.write(line + b"\n")
+        pipe = self._started.process.stdin if self._started else None
+        if pipe and not pipe.is_closing():
+            pipe.write(line + b"\n")
 
     async def _watch(self, process: Process) -> bool:
         """Follow a process until it exits. Returns False if it never became ready."""
+        began = time.monotonic()
         while not await self._probe():
             if process.returncode is not None:
                 return False
-            await asyncio.sleep(_READINESS_INTERVAL_SECONDS)
+            await asyncio.sleep(min((time.monotonic() - began) * _PROBE_SHARE, _MAX_PROBE_INTERVAL_SECONDS))
         self._has_been_ready = True
         self._failed_starts = 0
         self._set_ready_at(time.monotonic())

@@ -4,8 +4,12 @@ Sidecars, shard workers and adapters are imported only if the spec has them. Any
 """
 
 import contextlib
+import gc
+import importlib
+import json
 import os
 import socket
+import sys
 from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
@@ -19,7 +23,7 @@ from modelserver_cli.terminal.progress import progress_for_terminal
 from modelserver_core.protocol.adapters import AdapterList, WantedAdapter
 from modelserver_core.spec.resource import ModelServer, Spec
 from modelserver_serving.serve_options import ServeOptions
-from modelserver_serving.startup import serve
+from modelserver_serving.startup import fork_engine, serve
 from modelserver_serving.weights.cache import Weights, default_cache_folder
 from modelserver_serving.weights.obtain import obtain, reopen
 
@@ -38,21 +42,47 @@ def serve_alone(resource: ModelServer, options: RunOptions, replaced: Future[Non
         serve(resource, serve_options, lambda: obtain(spec.for_weights, cache, progress, holds=True, preflight=True))
 
 
-def run_replica(descriptor: int, substitutes: ClusterSubstitutes) -> None:
+def run_replica(descriptor: int, substitutes: ClusterSubstitutes, is_standby: bool) -> None:
     """In a child: serve on the inherited socket `descriptor`, from weights that have been fetched and verified.
 
-    The parent sends a line with the manifest, and then one with the adapters each time that those change.
+    The parent sends three lines: variables for the environment, the manifest, and the adapters. It sends the last again
+    whenever they change. A standby imports the server while it waits for them.
     """
-    resource = ModelServer.model_validate_json(read_line_from_parent())
+    if is_standby:
+        _import_server_and_engine()
+    lines = [read_line_from_parent() for _ in range(3)]
+    if not all(lines):
+        return
+    os.environ.update(json.loads(lines[0]))
+    resource = ModelServer.model_validate_json(lines[1])
     spec = resource.spec
-    adapters = AdapterFetcher(AdapterList.model_validate_json(read_line_from_parent()))
+
+    def find_weights() -> Weights:
+        return reopen(spec.for_weights, default_cache_folder(), None, verify=False)
+
+    engine = None
+    if is_standby and sys.platform == "linux" and not (spec.remote or spec.sidecar or spec.sharding):
+        engine = fork_engine(spec, find_weights(), _scratch_folder())
+    adapters = AdapterFetcher(AdapterList.model_validate_json(lines[2]))
     exit_with_parent(on_line=lambda line: adapters.want(AdapterList.model_validate_json(line)))
     options = replace(
         _serve_options(spec, socket.socket(fileno=descriptor), substitutes),
         behind_gateway=True,
         read_adapters=adapters.read if spec.allows_adapters else None,
+        started_engine=engine,
     )
-    serve(resource, options, lambda: reopen(spec.for_weights, default_cache_folder(), None, verify=False))
+    serve(resource, options, find_weights)
+
+
+def _import_server_and_engine() -> None:
+    for module in ("modelserver_serving.server", "modelserver_serving.engine.loop"):
+        importlib.import_module(module)
+    gc.freeze()  # A collection would write to these objects, and so undo their sharing with the forked engine.
+
+
+def _scratch_folder() -> Path | None:
+    """A laptop's /tmp is often in memory."""
+    return None if "TMPDIR" in os.environ else Path("/var/tmp")
 
 
 def adapter_list(spec: Spec) -> AdapterList:
@@ -79,8 +109,7 @@ def _serve_options(spec: Spec, listener: socket.socket, substitutes: ClusterSubs
         substitutes.api_keys,
         in_pod=False,
         secrets=substitutes.secrets,
-        # A laptop's /tmp is often in memory.
-        scratch_folder=Path("/var/tmp") if "TMPDIR" not in os.environ else None,
+        scratch_folder=_scratch_folder(),
         find_workers=find_workers,
         on_weights=start_sidecar_if_any,
     )

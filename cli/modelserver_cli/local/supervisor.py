@@ -71,6 +71,15 @@ class Supervisor:
         # Of the models that wait for memory, the one that has gone longest without a turn gets it first.
         for deployment in sorted(self.deployments.values(), key=lambda deployment: deployment.last_used_at):
             deployment.reconcile(time.monotonic(), self._find_room)
+        if self._is_time_for_a_standby():
+            self._node.replica_processes.keep_one_on_standby()
+
+    def _is_time_for_a_standby(self) -> bool:
+        """Its imports take a core for a second, so they wait until no replica loads or answers."""
+        deployments = self.deployments.values()
+        replicas = [replica for deployment in deployments for replica, _ in deployment.processes()]
+        is_busy = any(replica.usage.in_flight or replica.has_just_woken(time.monotonic()) for replica in replicas)
+        return not is_busy and any(deployment.state == "sleeping" for deployment in deployments)
 
     def _find_room(self, asking: Deployment, needed: int) -> Room:
         """Tell whether a replica fits. If it does not, put other models to sleep."""

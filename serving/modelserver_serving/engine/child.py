@@ -15,6 +15,7 @@ from pathlib import Path
 
 from modelserver_core.sizing.kv_cache import ShardWorker
 from modelserver_core.spec.resource import Spec
+from modelserver_serving.engine.fork import ForkedProcess
 
 _DEFAULT_ENVIRONMENT = {
     # torch asks for the user's name, and an arbitrary UID has none.
@@ -32,6 +33,7 @@ _FORCED_ENVIRONMENT = {
     # Looking for them reads the metadata of every installed package, at each start.
     "PYDANTIC_DISABLE_PLUGINS": "1",
 }
+_READ_AT_START = ("GLIBC_TUNABLES", "OPENBLAS_NUM_THREADS", "PYDANTIC_DISABLE_PLUGINS")
 _ERROR_LINE = re.compile(rb"assert|error|fatal|failed|what\(\)", re.IGNORECASE)
 # A backtrace follows the cause of an abort, in lines that start with a frame number or a library.
 _BACKTRACE_LINE = re.compile(rb"#\d|\S+\(\S*\) ?\[0x")
@@ -39,10 +41,19 @@ _BACKTRACE_LINE = re.compile(rb"#\d|\S+\(\S*\) ?\[0x")
 _PARENT_THREAD = ThreadPoolExecutor(1)
 
 
+def environment_for_forking() -> dict[str, str]:
+    """Return the variables that a process must be started with, if it is to fork an engine."""
+    return {name: value for name, value in _engine_environment().items() if name in _READ_AT_START}
+
+
+def _engine_environment() -> dict[str, str]:
+    return {**_DEFAULT_ENVIRONMENT, **os.environ, **_FORCED_ENVIRONMENT}
+
+
 class EngineProcess:
     """A started engine process and the socket to it. Its standard error is copied to ours."""
 
-    def __init__(self, process: subprocess.Popen[bytes], connection: socket.socket) -> None:
+    def __init__(self, process: subprocess.Popen[bytes] | ForkedProcess, connection: socket.socket) -> None:
         self.process = process
         self.socket = connection
         self._last_error_line = b""
@@ -89,32 +100,32 @@ class Launcher:
         """
         return _PARENT_THREAD.submit(self._start, workers, vocabulary_json).result()
 
-    def _start(self, workers: Sequence[ShardWorker], vocabulary_json: str) -> EngineProcess:
+    def fork(self) -> EngineProcess:
+        """Like `start`, on Linux, for the main thread of a process that has no other."""
+        return self._start((), "null", by_fork=True)
+
+    def _start(self, workers: Sequence[ShardWorker], vocabulary_json: str, by_fork: bool = False) -> EngineProcess:
         supervisor_end, engine_end = socket.socketpair()
         descriptor = engine_end.fileno()
         paths = [str(path or "") for path in (self.path, self.source, self.projector)]
-        arguments = [str(descriptor), self.backend, *paths, json.dumps(workers)]
-        environment = {**_DEFAULT_ENVIRONMENT, **os.environ, **_FORCED_ENVIRONMENT}
+        arguments = [self.module, str(descriptor), self.backend, *paths, json.dumps(workers), vocabulary_json]
+        environment = _engine_environment()
         if self.scratch_folder:
             environment["TMPDIR"] = str(self.scratch_folder)
+        process: subprocess.Popen[bytes] | ForkedProcess
         with engine_end:
-            process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-P",
-                    "-m",
-                    "modelserver_serving.engine.bootstrap",
-                    self.module,
-                    *arguments,
-                    vocabulary_json,
-                ],
-                stdin=subprocess.PIPE,
-                stderr=subprocess.PIPE,
-                pass_fds=[descriptor],
-                env=environment,
-                # Ctrl-C must reach only the API process, which lets streams finish first.
-                start_new_session=True,
-            )
+            if by_fork:
+                process = ForkedProcess(arguments, descriptor, environment)
+            else:
+                process = subprocess.Popen(
+                    [sys.executable, "-P", "-m", "modelserver_serving.engine.bootstrap", *arguments],
+                    stdin=subprocess.PIPE,
+                    stderr=subprocess.PIPE,
+                    pass_fds=[descriptor],
+                    env=environment,
+                    # Ctrl-C must reach only the API process, which lets streams finish first.
+                    start_new_session=True,
+                )
         assert process.stdin is not None
         # An engine that has already been killed is the supervisor's to report.
         with contextlib.suppress(BrokenPipeError), process.stdin:
