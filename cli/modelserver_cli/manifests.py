@@ -11,6 +11,7 @@ from pydantic import ValidationError
 
 from modelserver_cli import ollama_store
 from modelserver_core import names
+from modelserver_core.protocol.ollama import DEFAULT_TAG
 from modelserver_core.spec.manifest import MAX_MANIFEST_BYTES, describe, parse_manifest, parse_manifests
 from modelserver_core.spec.reference import (
     REFERENCE_FORMS,
@@ -62,7 +63,7 @@ def load_resources(
 def load_for_this_machine(source: str, spec_fields: Mapping[str, object] | None = None) -> list[ModelServer]:
     """Like `load_resources`, but it also finds Ollama's models, and paths beside the manifest."""
     if not _looks_like_a_file(source) and (spec := ollama_store.find_spec(source)):
-        name = _as_name(source.removesuffix(":latest").rpartition("/")[2])
+        name = _as_name(source.removesuffix(DEFAULT_TAG).rpartition("/")[2])
         return [_new_resource(name, spec | _without_unset(spec_fields))]
     return [_with_found_paths(resource, Path(source).parent) for resource in load_resources(source, None, spec_fields)]
 
@@ -73,13 +74,16 @@ def is_manifest_file(source: str) -> bool:
 
 
 def _with_found_paths(resource: ModelServer, manifest_folder: Path) -> ModelServer:
-    """Look for a relative path in the working folder, and then in the manifest's."""
+    """Look for a relative path in the working folder, and then in the manifest's.
+
+    It becomes absolute, because the cache knows a model by this text, and other projects may have the same.
+    """
 
     def found(model: str) -> str:
         path = model.strip()
-        if path.startswith(("./", "../")) and not os.path.exists(path):
-            return str((manifest_folder / path).absolute())
-        return model
+        if not path.startswith(("./", "../")):
+            return model
+        return str((Path(path) if os.path.exists(path) else manifest_folder / path).absolute())
 
     manifest = resource.as_given()
     for part in (manifest["spec"], *manifest["spec"].get("adapters", ())):

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from modelserver_core.protocol.ollama import DEFAULT_TAG
 from modelserver_core.spec.status import ModelServerError
 
 _PART = r"[A-Za-z0-9][A-Za-z0-9_.-]*"
@@ -57,7 +58,8 @@ def _to_spec(name: str, files: dict[str, Path]) -> dict[str, object]:
     defaults = {field: parameters[key] for key, field in _DEFAULTS_BY_PARAMETER.items() if key in parameters}
     if "system" in files:
         defaults["system"] = files["system"].read_text(encoding="utf-8")
-    spec: dict[str, object] = {"model": str(files["model"]), "servedName": name, "defaults": defaults}
+    served_name = name.removesuffix(DEFAULT_TAG)
+    spec: dict[str, object] = {"model": str(files["model"]), "servedName": served_name, "defaults": defaults}
     if "num_ctx" in parameters:
         spec["contextLength"] = parameters["num_ctx"]
     return spec

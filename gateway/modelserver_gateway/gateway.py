@@ -10,9 +10,10 @@ from modelserver_core.names import GATEWAY
 from modelserver_core.process.tracing import Tracing
 from modelserver_core.protocol import internal
 from modelserver_core.protocol.credentials import credential_for, new_peer_secret
-from modelserver_core.protocol.errors import RequestError
+from modelserver_core.protocol.errors import RequestError, is_ollama_path
 from modelserver_core.protocol.routes import PREFIX_ROUTED_PATHS
 from modelserver_core.request_memory import MemoryLedger
+from modelserver_core.sizing.images import MAX_IMAGES
 from modelserver_core.uploads import UPLOAD_DISK_LIMITS
 from modelserver_gateway.auth.admission import Admission
 from modelserver_gateway.auth.callers import Client, caller_for, routing_scope
@@ -86,7 +87,9 @@ class Gateway:
         estimate = estimate_audio_tokens(upload.size) if upload else estimate_tokens(path, fields, len(body))
         if path in PREFIX_ROUTED_PATHS:
             shortened = with_short_images(body)
-            estimate = estimate.with_images(count_possible_images(shortened), len(body) - len(shortened))
+            # Ollama's requests have one list for any number of images.
+            images = MAX_IMAGES if is_ollama_path(path) else count_possible_images(shortened)
+            estimate = estimate.with_images(images, len(body) - len(shortened))
             if len(shortened) < len(body):
                 fields = RequestFields.parse(shortened)
             # An SDK sends some key even to a model that needs none, and that one's pods ignore it.

@@ -3,7 +3,7 @@
 import contextlib
 import signal
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import openai
 import psutil
@@ -122,3 +122,27 @@ def test_edit_of_a_sleeping_model_must_load_before_it_counts():
         server.edit(model(**sleeps, defaults={"system": "Edited."}))
         rendered = server.http.post("/v1/chat/completions/render", json={"messages": user("Hi")})
         assert "Edited." in rendered.json()["prompt"]
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [{"rollout": {"strategy": "Recreate"}}, {"resources": {"requests": {"memory": "100Gi"}}}],
+    ids=["asked", "full"],
+)
+def test_two_versions_never_run_at_once_if_that_is_asked_or_they_do_not_fit(spec):
+    def count_engines():
+        count = 0
+        for process in psutil.Process(server.process.pid).children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                count += "tests.support.scripted_engine" in process.cmdline()
+        return count
+
+    with scripted("--memory=150Gi", **spec) as server, under_traffic(server), ThreadPoolExecutor(1) as pool:
+        for context_length in (1000, 2000):
+            editing = pool.submit(server.edit, model(contextLength=context_length, **spec))
+            counts = set()
+            while not wait([editing], timeout=0.05).done:
+                counts.add(count_engines())
+            editing.result()
+            assert max(counts) == 1
+            assert context_windows(server) == {"test": context_length}

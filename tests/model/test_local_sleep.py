@@ -3,9 +3,11 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import ollama
+import openai
 import psutil
 import pytest
 
+from tests.support.gateway import bearer
 from tests.support.machine import eventually
 from tests.support.manifests import manifest
 from tests.support.scripted_engine import SLOW, script
@@ -82,3 +84,25 @@ def test_engine_that_a_wake_up_has_forked_is_replaced_when_it_dies():
         engine.kill()
         assert start + streamed_text(stream) == "x" * 200
         assert server.health()["restarts"] == 1
+
+
+def test_wrong_key_wakes_nothing_and_the_right_one_sees_the_details(tmp_path):
+    (tmp_path / "keys").write_text("none\n")
+    with scripted("--api-keys", tmp_path / "keys", servedName="org/chat:latest", **SLEEPS) as server:
+        assert server.http.post("/api/chat", json={}, headers=bearer("wrong")).status_code == 401
+        assert "task" not in server.http.get("/v1/models", headers=bearer("wrong")).text
+        [entry] = server.http.get("/v1/models", headers=bearer("none")).json()["data"]
+        assert (entry["id"], entry["task"]) == ("org/chat:latest", "generate")
+        assert "wakes up" not in server.log
+        ask(server, "org/chat")
+
+
+def test_model_that_fails_to_wake_says_why_and_is_loaded_again_only_for_a_request(tmp_path):
+    gate = tmp_path / "gate"
+    gate.write_text("Too large")
+    with scripted(env={"GATE": str(gate)}, **SLEEPS) as server:
+        with pytest.raises(openai.InternalServerError, match="Too large"):
+            server.chat()
+        eventually(lambda: states(server) == {"test": "sleeping"}, 120)
+        gate.write_text("")
+        ask(server, "test")

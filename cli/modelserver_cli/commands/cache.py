@@ -59,7 +59,7 @@ def _matcher(model: str) -> Callable[[str], bool]:
     def is_chosen(listed: str) -> bool:
         if quantization:
             return listed == f"{source} {quantization.upper()}"
-        return listed == model or source in (listed, listed.rpartition(" ")[0])
+        return listed in (model, source) or listed.rsplit(" ", 1)[0] == source
 
     return is_chosen
 

@@ -74,7 +74,7 @@ def find_endpoint(target: str | None, model: str | None, kubectl: Kubectl, api_k
         return _with_model(_at_address(target, api_key), model)
     local_servers = running_servers() if kubectl == Kubectl() else []
     if target:
-        spellings = {target, target.removesuffix(DEFAULT_TAG)}
+        spellings = {target, target.removesuffix(DEFAULT_TAG), target + DEFAULT_TAG}
         local_servers = [server for server in local_servers if spellings & set(server.names)]
     if len(local_servers) > 1:
         urls = ", ".join(server.url for server in local_servers)

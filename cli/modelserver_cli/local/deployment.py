@@ -12,7 +12,7 @@ from modelserver_cli.local.revision import Revision
 from modelserver_cli.local.room import Room, Sleeper
 from modelserver_cli.local.substitutes import can_sleep
 from modelserver_core.spec.resource import ModelServer
-from modelserver_core.spec.workload import Autoscaling
+from modelserver_core.spec.workload import Autoscaling, Rollout
 from modelserver_gateway.routing.catalog import ModelFacts
 from modelserver_operator.autoscaling.policy import LoadSample, ScalingPolicy
 
@@ -72,8 +72,9 @@ class Deployment:
         return max([self._last_sampled_use_at, *(replica.usage.last_used_at for replica in replicas)])
 
     @property
-    def drain_seconds(self) -> int:
-        return self._resource.spec.rollout.drain_seconds
+    def rollout(self) -> Rollout:
+        """The settings of the latest version."""
+        return (self._candidate.resource if self._candidate else self._resource).spec.rollout
 
     def processes(self) -> list[tuple[LocalReplica, int]]:
         """Return each replica that takes memory, and how much."""
@@ -248,5 +249,6 @@ class Deployment:
             log.error("%s did not start. %s", self.id, problem)
         self.model.problem = problem
         self.model.notify_change()
+        self._policy = ScalingPolicy(0, now)  # A model that may sleep is loaded again only for another request.
         self._retry_at = now + self._retry_seconds
         self._retry_seconds = min(2 * self._retry_seconds, _MAX_RETRY_SECONDS)

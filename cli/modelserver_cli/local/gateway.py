@@ -5,16 +5,17 @@ import contextlib
 import logging
 import threading
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from concurrent.futures import Future
 
 import uvloop
 
+from modelserver_cli.local.first_server import FirstServer, Signal
 from modelserver_cli.local.node import Node
 from modelserver_cli.local.pages import Pages
 from modelserver_cli.local.run_options import RunOptions
 from modelserver_cli.local.sources import Sources
 from modelserver_cli.local.substitutes import id_of
 from modelserver_cli.local.supervisor import Supervisor
+from modelserver_core.keys.store import KeyStore
 from modelserver_core.process.logs import configure_logging
 from modelserver_core.protocol import internal
 from modelserver_core.protocol.access import is_loopback
@@ -29,6 +30,8 @@ from modelserver_gateway.settings import Settings
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.05
+# A request may wait for a download, or for another model's long answer. The official SDKs wait as long as this.
+_HOLD_SECONDS = 600
 Edits = Iterator[list[ModelServer]]
 
 
@@ -46,28 +49,24 @@ def run_gateway(sources: Sources, options: RunOptions) -> None:
 
 
 def take_over(
-    served: ModelServer,
-    edited: list[ModelServer],
-    edits: Edits,
-    options: RunOptions,
-    replaced: Future[None],
-    stop: Future[None],
+    first_server: FirstServer, edited: list[ModelServer], edits: Edits, options: RunOptions, stop: Signal
 ) -> None:
-    """Replace the server that has `served` one model in this process. `replaced` is set when it should stop."""
+    """Replace the server that has served one model in this process, and serve until `stop`."""
 
     async def run() -> None:
-        local = _LocalGateway([served], options)
+        local = _LocalGateway([first_server.resource], options)
+        local.supervisor.first_server = first_server
         local.apply(edited, may_fall_back=True)
 
         def is_replaceable() -> bool:
-            deployment = local.supervisor.deployments.get(id_of(served))
-            return deployment is None or deployment.state in ("ok", "sleeping")
+            deployment = local.supervisor.deployments.get(id_of(first_server.resource))
+            return first_server.replaced.done() or deployment is None or deployment.state in ("ok", "sleeping")
 
         stop_serving = asyncio.Event()
         asyncio.wrap_future(stop).add_done_callback(lambda _: stop_serving.set())
         async with local.supervising(edits):
             await _until(is_replaceable)
-            replaced.set_result(None)
+            first_server.replaced.set()
             await local.serve(stop_serving, quiet_seconds=HANDOVER_SECONDS)
 
     uvloop.run(run())
@@ -79,7 +78,10 @@ class _LocalGateway:
         host, port = options.listener.getsockname()[:2]
         self.url = internal.url(host, port)
         self._options = options
-        self._gateway = Gateway(Catalog([]), Settings(), is_local=True, loopback_only=is_loopback(host))
+        settings = Settings(hold_seconds=_HOLD_SECONDS)
+        self._gateway = Gateway(Catalog([]), settings, is_local=True, loopback_only=is_loopback(host))
+        if keys_file := options.substitutes.api_keys:
+            self._gateway.admission.local_keys = KeyStore(keys_file, allow_ambiguous_lines=True)
         self._node = Node(self._gateway, options)
         self.supervisor = Supervisor(self._node, resources)
         self._gateway.own_pages = Pages(self._node, self.supervisor, recent_logs).by_path()
@@ -114,7 +116,7 @@ class _LocalGateway:
 
     async def serve(self, stop: asyncio.Event, quiet_seconds: float = 0) -> None:
         """Answer on the socket until `stop` is set. Nothing is announced in the first `quiet_seconds`."""
-        drain_seconds = max(deployment.drain_seconds for deployment in self.supervisor.deployments.values())
+        drain_seconds = max(deployment.rollout.drain_seconds for deployment in self.supervisor.deployments.values())
         tasks = [
             asyncio.create_task(Server(self._gateway).run(self._options.listener, stop, 0, drain_seconds)),
             asyncio.create_task(self._announce_for_ever(quiet_seconds)),

@@ -1,15 +1,16 @@
 """Serves one model without a gateway until its manifest is edited, and then hands the socket over to one.
 
-The gateway starts in a thread beside the server, and loads the edited models. It takes the socket only once they
-answer, and the server then finishes its open answers and ends its engine.
+The gateway starts in a thread beside the server, and loads the edited models. It takes the socket once they answer,
+and the server then finishes its open answers and ends its engine. If both engines cannot run at once, the gateway takes
+the socket first, and requests wait.
 """
 
 import logging
 import signal
 import threading
-from concurrent.futures import Future
 from dataclasses import replace
 
+from modelserver_cli.local.first_server import FirstServer, Signal
 from modelserver_cli.local.run_options import RunOptions
 from modelserver_cli.local.server import serve_alone
 from modelserver_cli.local.sources import Sources
@@ -19,10 +20,8 @@ log = logging.getLogger(__name__)
 
 def serve_until_edited(sources: Sources, options: RunOptions) -> None:
     [resource] = sources.first
-    replaced: Future[None] = Future()
-    replaced.set_running_or_notify_cancel()
-    stop_gateway: Future[None] = Future()
-    stop_gateway.set_running_or_notify_cancel()
+    first_server = FirstServer(resource)
+    stop_gateway = Signal()
 
     def start_gateway_at_first_edit() -> None:
         edits = sources.edits()
@@ -38,19 +37,14 @@ def serve_until_edited(sources: Sources, options: RunOptions) -> None:
 
             # The server closes its own socket when it stops.
             gateway_options = replace(options, listener=options.listener.dup())
-            take_over(resource, resources, edits, gateway_options, replaced, stop_gateway)
+            take_over(first_server, resources, edits, gateway_options, stop_gateway)
             return
 
     thread = threading.Thread(target=start_gateway_at_first_edit, daemon=True)
     thread.start()
-    serve_alone(resource, options, replaced)
-    if not replaced.done():
-        return
-
-    def stop(*_: object) -> None:
-        if not stop_gateway.done():
-            stop_gateway.set_result(None)
-
-    signal.signal(signal.SIGINT, stop)
-    signal.signal(signal.SIGTERM, stop)
-    thread.join()
+    serve_alone(resource, options, first_server.replaced)
+    if first_server.replaced.done():
+        first_server.ended.set()
+        for signal_number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(signal_number, lambda *_: stop_gateway.set())
+        thread.join()

@@ -17,7 +17,6 @@ from prometheus_client.registry import Collector
 from modelserver_cli.local.deployment import Deployment
 from modelserver_cli.local.node import Node
 from modelserver_cli.local.supervisor import Supervisor
-from modelserver_core.keys.store import KeyStore
 from modelserver_core.process.logs import KEPT_LINES, RecentLogs
 from modelserver_core.protocol.access import offered_keys
 from modelserver_core.protocol.errors import RequestError, missing_key
@@ -36,8 +35,7 @@ class Pages:
         self._gateway = node.gateway
         self._supervisor = supervisor
         self._recent_logs = recent_logs
-        keys_file = node.options.substitutes.api_keys
-        self._keys = KeyStore(keys_file, allow_ambiguous_lines=True) if keys_file else None
+        self._needs_key = node.gateway.admission.local_keys is not None
 
     def by_path(self) -> dict[str, Callable[[web.BaseRequest], Awaitable[web.Response]]]:
         return {
@@ -97,7 +95,7 @@ class Pages:
         if not count.isdecimal() or len(count) > 9:
             raise RequestError("lines: must be a whole number, 0 or more.", param="lines")
         lines = self._recent_logs.lines_for()
-        if self._keys:  # The gateway cannot tell whose requests its own lines are about.
+        if self._needs_key:  # The gateway cannot tell whose requests its own lines are about.
             lines = [line for line in lines if json.loads(line)["message"] != "usage"]
         for model in list(self._gateway.catalog.models.values()):
             for reply in await self._ask_replicas(model, f"{Route.LOGS.path}?lines={KEPT_LINES}", request):
@@ -110,7 +108,7 @@ class Pages:
         def document() -> object:
             from modelserver_serving.api import openapi  # Late, since it loads the whole API.
 
-            return openapi.document(needs_key=self._keys is not None)
+            return openapi.document(self._needs_key)
 
         return json_response(await asyncio.to_thread(document))
 
@@ -124,9 +122,7 @@ class Pages:
         return web.Response(body=bytes(page.body), headers=headers)
 
     def _has_key(self, request: web.BaseRequest) -> bool:
-        if self._keys is None:
-            return True
-        return any(self._keys.find(key.encode(errors="surrogateescape")) for key in offered_keys(request.headers))
+        return not self._needs_key or self._gateway.admission.has_local_key(request.headers)
 
     async def _ask_replicas(self, model: Model, path: str, request: web.BaseRequest) -> list[str]:
         """Return the replies of the replicas that give one. This wakes nothing, and keeps nothing awake."""

@@ -17,7 +17,8 @@ from modelserver_core.protocol import internal
 from modelserver_serving.engine.child import environment_for_forking
 
 # Every model may use all cores. If two compute at once, a thread that waits must soon leave its core to the other's.
-_SHARED_CORES = {"GOMP_SPINCOUNT": "3000"}
+# With OpenMP's usual 300,000 turns, two models together are four times slower. With none, one alone is half as fast.
+_SHARED_CORES = {"GOMP_SPINCOUNT": "100"}
 
 
 class ReplicaProcess(NamedTuple):

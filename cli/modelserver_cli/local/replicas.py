@@ -97,9 +97,7 @@ class LocalReplica:
 
     async def _run(self) -> None:
         while True:
-            exit_status = await keep_running(self._start, _UNTIL_A_START_FAILS, self._watch, self._log_restart)
-            assert self._started is not None
-            problem = read_problem(self._started.report, exit_status)
+            problem = await self._run_until_a_start_fails()
             self._failed_starts += 1
             delay = restart_delay(self._failed_starts, self._has_been_ready, self._another_is_serving())
             if delay is None:
@@ -107,6 +105,14 @@ class LocalReplica:
                 return
             log.error("A replica of %s did not load. Trying again in %d s. %s", self._model.facts.id, delay, problem)
             await asyncio.sleep(delay)
+
+    async def _run_until_a_start_fails(self) -> str:
+        try:
+            exit_status = await keep_running(self._start, _UNTIL_A_START_FAILS, self._watch, self._log_restart)
+        except OSError as error:
+            return f"Its process cannot be started: {error}."
+        assert self._started is not None
+        return read_problem(self._started.report, exit_status)
 
     async def _start(self) -> Process:
         facts = self._model.facts

@@ -95,7 +95,7 @@ class Revision:
             resources = compute_resources(spec, resolution, cache_size=None, has_ephemeral_cache=False)
             if not spec.remote:
                 self._release_weights = hold(spec.for_weights, default_cache_folder())
-        except (ModelServerError, OSError) as error:
+        except (ModelServerError, OSError, ValueError) as error:
             self._preparation_problem = str(error)
             return
         self.memory = _memory_of_a_replica(spec, resources)

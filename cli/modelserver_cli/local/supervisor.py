@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from modelserver_cli.local.deployment import Deployment
+from modelserver_cli.local.first_server import FirstServer
 from modelserver_cli.local.node import Node
 from modelserver_cli.local.room import Room, make_room
 from modelserver_cli.local.substitutes import id_of, namespace_of
@@ -24,6 +25,7 @@ class Supervisor:
         self.deployments = {id_of(resource): Deployment(node, resource) for resource in resources}
         self._removed: list[Deployment] = []
         """Those that still finish their answers."""
+        self.first_server: FirstServer | None = None
 
     @property
     def is_settled(self) -> bool:
@@ -83,6 +85,9 @@ class Supervisor:
 
     def _find_room(self, asking: Deployment, needed: int) -> Room:
         """Tell whether a replica fits. If it does not, put other models to sleep."""
+        if self.first_server and self._must_stop_first(self.first_server, asking, needed):
+            self.first_server.replaced.set()
+            return Room.COMING
         now = time.monotonic()
         processes = [item for each in (*self.deployments.values(), *self._removed) for item in each.processes()]
         if not processes:
@@ -96,6 +101,13 @@ class Supervisor:
             log.info("%s goes to sleep, to make room for %s", key, asking.id)
             self.deployments[key].sleep(now)
         return room
+
+    def _must_stop_first(self, server: FirstServer, asking: Deployment, needed: int) -> bool:
+        """The first server was never measured, so it is taken to be as large as its successor."""
+        if server.ended.done() or asking.id != id_of(server.resource):
+            return False
+        strategy = asking.rollout.strategy
+        return strategy == "Recreate" or (strategy == "Auto" and 2 * needed > self._node.memory_for_replicas())
 
     def _set_namespaces(self, resources: Sequence[ModelServer]) -> None:
         # In the order given: the gateway looks for a name without a namespace in the first one.

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from itertools import islice
 from pathlib import Path
 
+from modelserver_core.keys.store import KeyStore
 from modelserver_core.protocol import response_ids
 from modelserver_core.protocol.access import check_origin, offered_keys
 from modelserver_core.protocol.errors import RequestError, missing_key
@@ -29,6 +30,8 @@ class Admission:
         self._holders = KeyHolders(Path(keys_folder)) if keys_folder else None
         self._is_local = is_local
         self._loopback_only = loopback_only
+        self.local_keys: KeyStore | None = None
+        """The model keys of `modelserver run --api-keys`. On a cluster, only the pods have them."""
 
     def check_origin(self, headers: Mapping[str, str], waking_model: Model | None) -> None:
         """Reject an origin that no model allows. `authorize` checks it again, once the request's model is known."""
@@ -53,10 +56,26 @@ class Admission:
         return holder is None or holder.entry.allows_model(model.facts.id, self._catalog.namespaces[0])
 
     def listed_models(self, holder: KeyHolder | None) -> Iterator[tuple[str, Model]]:
-        """Yield the names that the key may call. `modelserver run` leaves out the namespace, as some clients need."""
+        """Yield the names that the key may call.
+
+        `modelserver run` lists them as a pod would: without the namespace, and with `servedName` in place of the name.
+        """
         for name, model in self._catalog.names.items():
-            if self.may_call(holder, model):
-                yield self._catalog.short_name(name) if self._is_local else name, model
+            if not self.may_call(holder, model):
+                continue
+            if not self._is_local:
+                yield name, model
+            elif name != model.facts.id or model.facts.served_name in (None, model.facts.name):
+                yield self._catalog.short_name(name), model
+
+    def has_local_key(self, headers: Mapping[str, str]) -> bool:
+        keys = self.local_keys
+        return keys is not None and any(
+            keys.find(key.encode(errors="surrogateescape")) for key in offered_keys(headers)
+        )
+
+    def may_see_details(self, model: Model, headers: Mapping[str, str]) -> bool:
+        return not model.facts.is_protected or self.has_local_key(headers)
 
     def _choices(self, holder: KeyHolder | None) -> str:
         names = sorted(name for name, _ in islice(self.listed_models(holder), _MAX_NAMES_IN_AN_ERROR + 1))
@@ -93,6 +112,8 @@ class Admission:
     def authorize(self, model: Model, holder: KeyHolder | None, headers: Mapping[str, str]) -> list[str]:
         """Check a request against its model's origins and need for a key. Returns the model keys to forward."""
         check_origin(headers, model.facts.origins, loopback_only=False)
+        if self.local_keys is not None and not self.has_local_key(headers):
+            raise missing_key()  # Before it can wake a model, and put others to sleep.
         model_keys = self._model_keys(holder, headers)
         if model.facts.is_protected and not model_keys:
             if holder is None:

@@ -1,6 +1,6 @@
 """The responses that the gateway writes itself: errors, its description and the lists of models."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 
 import msgspec
@@ -8,10 +8,12 @@ from aiohttp import web
 
 from modelserver_core import __version__
 from modelserver_core.protocol import ollama
-from modelserver_core.protocol.description import Description
 from modelserver_core.protocol.errors import RequestError, error_body, error_headers
 from modelserver_core.protocol.routes import PUBLIC_ROUTES
 from modelserver_gateway.routing.catalog import Model
+
+MaySeeDetails = Callable[[Model], bool]
+"""A model that needs a key shows only its names, until the caller's key has been checked."""
 
 
 def json_response(value: object, status: int = 200, headers: Mapping[str, str] | None = None) -> web.Response:
@@ -44,7 +46,7 @@ def description() -> dict[str, object]:
     }
 
 
-def model_entry(name: str, model: Model) -> dict[str, object]:
+def model_entry(name: str, model: Model, may_see_details: MaySeeDetails) -> dict[str, object]:
     """Describe a model in the fields of both OpenAI and Anthropic. This uses only the resource, and wakes nothing."""
     facts = model.facts
     entry: dict[str, object] = {
@@ -59,8 +61,7 @@ def model_entry(name: str, model: Model) -> dict[str, object]:
     }
     if facts.adapter_named(name):
         entry["parent"] = facts.id
-    # The caller has shown no model key, so a model that needs one shows no details.
-    if facts.is_protected:
+    if not may_see_details(model):
         return entry
     if model.description:
         entry |= model.description.model_list_fields()
@@ -69,32 +70,28 @@ def model_entry(name: str, model: Model) -> dict[str, object]:
     return entry
 
 
-def ollama_tags(models: Mapping[str, Model]) -> ollama.OllamaModelList:
-    entries = [
-        ollama.listed_model(name, model.facts.created, _open_description(model))
-        for name, model in sorted(models.items())
-    ]
-    return {"models": entries}
+def ollama_list(
+    models: Mapping[str, Model], may_see_details: MaySeeDetails, only_loaded: bool
+) -> ollama.OllamaModelList:
+    """Return the body of /api/tags, or of /api/ps. Two names that differ only by the default tag count as one."""
+    entries = {}
+    for name, model in sorted(models.items()):
+        description = model.description if may_see_details(model) else None
+        if not only_loaded:
+            entry = ollama.listed_model(name, model.facts.created, description)
+        elif model.replicas:
+            entry = ollama.loaded_model(name, model.facts.created, description, model.sleeps_at)
+        else:
+            continue
+        entries[entry["name"]] = entry
+    return {"models": list(entries.values())}
 
 
-def ollama_ps(models: Mapping[str, Model]) -> ollama.OllamaModelList:
-    entries = [
-        ollama.loaded_model(name, model.facts.created, _open_description(model), model.sleeps_at)
-        for name, model in sorted(models.items())
-        if model.replicas
-    ]
-    return {"models": entries}
-
-
-def _open_description(model: Model) -> Description | None:
-    return None if model.facts.is_protected else model.description
-
-
-def model_list(models: Mapping[str, Model]) -> dict[str, object]:
+def model_list(models: Mapping[str, Model], may_see_details: MaySeeDetails) -> dict[str, object]:
     names = sorted(models)
     return {
         "object": "list",
-        "data": [model_entry(name, models[name]) for name in names],
+        "data": [model_entry(name, models[name], may_see_details) for name in names],
         "has_more": False,
         "first_id": names[0] if names else None,
         "last_id": names[-1] if names else None,

@@ -168,7 +168,7 @@ class RequestHandler:
                 model, record.client, self._request.headers, self._path, body, fields, upload=upload
             )
             # Apps ask this of every model when they start, which should not wake them all.
-            if self._path == Route.OLLAMA_SHOW.path and model.description and not model.facts.is_protected:
+            if self._path == Route.OLLAMA_SHOW.path and model.description and self._may_see_details(model):
                 return self._own_answer(ollama.model_info(model.facts.created, model.description))
             return await forward(gateway, self._request, request, memory, record, self._before_sending)
 
@@ -180,18 +180,20 @@ class RequestHandler:
             return await self._get_models_from_replica(model, name)
         if name:
             model = model or admission.find_model(name, self._holder)
-            return self._own_answer(responses.model_entry(name, model))
-        return self._own_answer(responses.model_list(self._listed_models(model)))
+            return self._own_answer(responses.model_entry(name, model, self._may_see_details))
+        return self._own_answer(responses.model_list(self._listed_models(model), self._may_see_details))
 
     async def _get_for_ollama(self, model: Model | None) -> web.StreamResponse:
         """Answer `/api/tags`, `/api/ps` or `/api/version`, by the same rule as `/v1/models`."""
         if model and (model.replicas or model.facts.is_protected):
             return await self._forward_without_body(model, self._path)
-        if self._path == Route.OLLAMA_TAGS.path:
-            return self._own_answer(responses.ollama_tags(self._listed_models(model)))
-        if self._path == Route.OLLAMA_PS.path:
-            return self._own_answer(responses.ollama_ps(self._listed_models(model)))
-        return self._own_answer({"version": ollama.API_VERSION})
+        if self._path == Route.OLLAMA_VERSION.path:
+            return self._own_answer({"version": ollama.API_VERSION})
+        only_loaded = self._path == Route.OLLAMA_PS.path
+        return self._own_answer(responses.ollama_list(self._listed_models(model), self._may_see_details, only_loaded))
+
+    def _may_see_details(self, model: Model) -> bool:
+        return self._gateway.admission.may_see_details(model, self._request.headers)
 
     def _listed_models(self, model: Model | None) -> dict[str, Model]:
         if model:

@@ -52,6 +52,7 @@ class ModelFacts:
     canary: Canary
     adapters: Sequence[str] = ()
     hub_names: Sequence[str] = ()
+    served_name: str | None = None
 
     @classmethod
     def of(cls, resource: Mapping[str, Any]) -> "ModelFacts":
@@ -82,6 +83,7 @@ class ModelFacts:
             canary=canary,
             adapters=[adapter["name"] for adapter in spec.get("adapters", ())],
             hub_names=hub_names(spec),
+            served_name=spec.get("servedName"),
         )
 
     @property
@@ -248,7 +250,7 @@ class Catalog:
             name = rest
         elif self.namespaces:
             namespace = self.namespaces[0]
-        for spelling in (name, name.removesuffix(DEFAULT_TAG)):
+        for spelling in (name, name.removesuffix(DEFAULT_TAG), name + DEFAULT_TAG):
             if model := self.names.get(f"{namespace}/{spelling}"):
                 return model
         # Two models from one repository may differ in any way, so that name then finds neither.

@@ -3,7 +3,7 @@
 import hashlib
 import re
 
-from modelserver_core.sizing.images import MAX_IMAGES, USUAL_IMAGE_TOKENS
+from modelserver_core.sizing.images import USUAL_IMAGE_TOKENS
 
 _STAND_IN_BYTES = 4 * USUAL_IMAGE_TOKENS
 # After a data URL's start or Anthropic's field or, as in Ollama's lists, a string that starts as an image's file does.
@@ -24,6 +24,4 @@ def with_short_images(body: bytes) -> bytes:
 
 def count_possible_images(body: bytes) -> int:
     """Return no less than the number of images. JSON can spell each of that word's letters as an escape."""
-    if b'"images"' in body:  # Ollama's list holds any number of them.
-        return MAX_IMAGES
     return body.count(b"image") + body.count(b"\\u006")

@@ -1,12 +1,16 @@
 """Starts an engine by forking a process that has imported its modules already, which shortens a wake-up under `run`."""
 
 import contextlib
+import ctypes
 import os
 import signal
 import sys
 import threading
 import traceback
 from collections.abc import Mapping, Sequence
+
+_PR_SET_THP_DISABLE = 41
+_SMALL_PAGES_SECONDS = 1
 
 
 class ForkedProcess:
@@ -56,5 +60,18 @@ def _become_engine(arguments: Sequence[str], descriptor: int, environment: Mappi
             with contextlib.suppress(OSError):  # The listing's own is closed already.
                 os.close(int(name))
     os.environ.update(environment)
+    _begin_with_small_pages()
     sys.argv[1:] = arguments
     bootstrap.main()
+
+
+def _begin_with_small_pages() -> None:
+    """Put off huge pages, with which a small model's first token costs clearing twice the memory that it needs.
+
+    A large model is still loading when they come back. The kernel joins the earlier pages in the background.
+    """
+    prctl = ctypes.CDLL(None).prctl
+    prctl(_PR_SET_THP_DISABLE, 1, 0, 0, 0)
+    timer = threading.Timer(_SMALL_PAGES_SECONDS, prctl, (_PR_SET_THP_DISABLE, 0, 0, 0, 0))
+    timer.daemon = True
+    timer.start()

@@ -43,6 +43,7 @@ def test_remove_takes_one_model_and_leaves_what_others_need_or_use(modelserver, 
     for model in ("org/a:Q4_0", "org/a:Q8_0", "org/a-held", own_file):
         obtain(spec_of(model), tmp_path / "cache", no_progress, holds=model == "org/a-held")
 
+    assert "is not in the cache" in modelserver("cache", "remove", "", exit_code=1)
     modelserver("cache", "remove", "hf.co/org/a:q4_0")
     assert listed() == ["hf://org/a-held@main", "hf://org/a@main Q8_0"]
     modelserver("cache", "remove", "org/a")

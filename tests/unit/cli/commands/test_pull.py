@@ -49,6 +49,7 @@ def test_relative_path_is_looked_for_in_the_working_folder_and_then_beside_the_m
     for folder in ("project", "elsewhere"):
         (tmp_path / folder / "models/m.gguf").write_bytes(GGUF)
         assert f"{tmp_path}/{folder}/models/m.gguf" in modelserver("pull", file)
+    assert len(list((tmp_path / "cache/v1/records").iterdir())) == 2, "two projects' files share one record"
 
 
 def test_gguf_file_is_known_by_its_content(modelserver, hub, tmp_path):

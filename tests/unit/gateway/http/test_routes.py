@@ -94,3 +94,11 @@ async def test_repository_that_two_models_share_finds_neither_unless_the_quantiz
     assert harness.catalog.find("org/repo") is None
     assert harness.catalog.find("org/secret") is None
     assert harness.catalog.find("default/org/repo:q8_0").facts.name == "q8_0"
+
+
+async def test_default_tag_may_be_left_out_and_is_listed_once(harness):
+    harness.add_ready_model(model_facts("llama", aliases=["llama3.2:latest", "llama:latest"]))
+    http = await harness.start_gateway()
+    assert (await http.post("/api/chat", json=chat_body("llama3.2"))).status_code == 200
+    names = [entry["name"] for entry in (await http.get("/api/tags")).json()["models"]]
+    assert names.count("default/llama:latest") == 1
