@@ -1,10 +1,14 @@
 import pytest
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+# Hypothesis also draws from the constants in every imported module of ours, so its examples would depend on which tests
+# the process has run before. It has no setting for that.
+providers._get_local_constants = lambda: providers._local_constants
 
 _FOLDERS = ("unit", "kernels", "chart", "model", "agents", "cluster", "upgrade", "release")
 _FOLDER_MARKS = {

@@ -19,6 +19,7 @@ def test_load_report_keeps_its_keys():
     load = internal.Load.model_validate_json(json.dumps(report))
     assert load.upstream_error == "No key."
     later_keys = {"finished": 0, "server_errors": 0, "first_token_counts": [], "engine_restarts": 0}
+    later_keys["description"] = None
     assert json.loads(load.model_dump_json()) == report | later_keys
 
 

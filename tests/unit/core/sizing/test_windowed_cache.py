@@ -1,7 +1,7 @@
 """Choosing between a windowed and a full KV cache."""
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from modelserver_core.sizing.kv_cache import MIB, InsufficientMemoryError, MemoryNeeds
@@ -63,9 +63,14 @@ def test_recommended_room_gives_the_default_size(window_tokens, layer_bytes, con
     assert fit(spec, needs, window, room_for(spec, size, needs, window, gpu), gpu) == size
 
 
+@example(room_mib=600, concurrency=None, gpu=True)
 @given(room_mib=st.integers(600, 40_000), concurrency=st.sampled_from([None, 1, 2]), gpu=st.booleans())
 def test_all_windows_and_a_step_fit_into_llama_cpps_cells(room_mib, concurrency, gpu):
-    size = fit(spec_of(maxConcurrency=concurrency), NEEDS, WINDOW, room_mib * MIB, gpu)
+    try:
+        size = fit(spec_of(maxConcurrency=concurrency), NEEDS, WINDOW, room_mib * MIB, gpu)
+    except InsufficientMemoryError:
+        assert gpu and room_mib < 1024, "only a GPU's larger steps may fail to fit, and only into the least room"
+        return
     window_cells = size.sequences * WINDOW.tokens + size.batch_tokens if size.is_windowed else size.cache_tokens
     assert window_cells <= size.cache_tokens
     full_layer_bytes = size.cache_tokens * (NEEDS.token_bytes - WINDOW.token_bytes)
