@@ -4,6 +4,7 @@ import time
 
 import anthropic
 import httpx2
+import ollama
 import openai
 import pytest
 
@@ -12,6 +13,7 @@ from tests.cluster.sandbox.lifecycle import HOST
 from tests.support.machine import eventually
 from tests.support.network_policy import allows, stand_in_pod
 from tests.support.otlp import Receiver
+from tests.support.scripted_engine import COUNT_TO_TEN
 from tests.support.server import user
 from tests.support.traffic import Traffic, client, count, counted, reachable, text_of
 
@@ -101,6 +103,13 @@ def test_sleeping_model_wakes_for_the_gateway_and_for_its_own_service(cluster, n
     ]
     assert "default/dozing" in [model.id for model in cluster.inside(lambda: client(gateway).models.list())]
     assert ask(gateway, "dozing") == counted(12)
+
+    def ask_as_ollama(url):
+        options = {"temperature": 0, "num_predict": 12}
+        parts = ollama.Client(url).generate("dozing:latest", COUNT_TO_TEN, raw=True, options=options, stream=True)
+        return "".join(part.response for part in parts)
+
+    assert cluster.inside(ask_as_ollama, gateway) == counted(12)
 
     asleep("guarded")
     url = cluster.address("guarded", *namespace)

@@ -43,7 +43,7 @@ def test_every_native_library_is_for_arm64(root):
         if header.startswith(b"\x7fELF"):
             machines.add(header[18])
     assert machines == {0xB7}
-    assert len(list(root.rglob("llama_cpp/lib/libggml-cpu-armv*.so"))) == 8
+    assert len(list(root.rglob("site-packages/bin/libggml-cpu-armv*.so"))) == 8
 
 
 @pytest.mark.parametrize(("processor", "variant"), [("cortex-a72", "armv8.0_1"), ("neoverse-n1", "armv8.2_2")])
