@@ -89,10 +89,14 @@ def _measure(bench: Bench, size: int) -> _Figures:
     writes, lists = _requests(bench, _WRITTEN, _WRITE_VERBS) - writes, _requests(bench, "pods", "LIST") - lists
     edit = _with_client(bench, _time_edits)
 
-    pods = cluster.get("pods", *SYSTEM)["items"]
-    assert not any(pod["status"]["containerStatuses"][0]["restartCount"] for pod in pods), "a pod has restarted"
     operator, gateway = (_peak_megabytes(*cluster.processes(f"modelserver {name}")) for name in _COMPONENTS)
-    return _Figures(settle_seconds, operator, gateway, empty_edit, edit, writes, lists)
+    figures = _Figures(settle_seconds, operator, gateway, empty_edit, edit, writes, lists)
+    for pod in cluster.get("pods", *SYSTEM)["items"]:
+        if pod["status"]["containerStatuses"][0]["restartCount"]:
+            name = pod["metadata"]["name"]
+            log = cluster.kubectl("logs", "--previous", "--tail=20", name, *SYSTEM)
+            raise RuntimeError(f"{name} has restarted, so {figures} cannot be trusted. Its log ended with:\n{log}")
+    return figures
 
 
 def _with_client(bench: Bench, work: Callable[[KubeClient], Any]) -> Any:

@@ -23,8 +23,10 @@ _BLOCKED_WRITE_BYTES = 2**20
 """About what the buffers from a replica and to a client hold while that client does not read."""
 _MAX_LEFTOVER_BYTES = 64 * 2**10
 """More than a request's headers. Bytes beyond it that no handler has taken are further, pipelined requests."""
-_FILES_PER_CONNECTION = 3
-"""Its own socket, one to a replica, and one to spare for the wake ports."""
+_FILES_PER_CONNECTION = 2
+"""Its own socket, and one to a replica."""
+_SPARE_FILES_SHARE = 8
+"""One file in this many is left for the probes, the watches, uploads and idle connections to replicas."""
 
 
 class Connections:
@@ -32,15 +34,23 @@ class Connections:
 
     def __init__(self) -> None:
         self.buffers = MemoryLedger(BUFFER_LIMITS)
-        self._max_count = min(MAX_CONNECTIONS, _raise_open_file_limit() // _FILES_PER_CONNECTION)
+        self.listener_count = 0
+        """The listening sockets, which count against the same limit of open files."""
+        self._file_limit = _raise_open_file_limit()
         self._count = 0
         # The inner dictionaries are sets that keep their order.
         self._by_caller: dict[str, dict[Connection, None]] = {}
 
+    @property
+    def max_count(self) -> int:
+        free_files = self._file_limit - self.listener_count
+        usable_files = free_files - free_files // _SPARE_FILES_SHARE
+        return max(1, min(MAX_CONNECTIONS, usable_files // _FILES_PER_CONNECTION))
+
     def add(self, connection: "Connection") -> None:
         self._by_caller.setdefault(connection.caller_id, {})[connection] = None
         self._count += 1
-        if self._count > self._max_count:
+        if self._count > self.max_count:
             self._pick_to_close().abort()
 
     def discard(self, connection: "Connection") -> None:
@@ -166,8 +176,7 @@ def _raise_open_file_limit() -> int:
     It often starts at 1024.
     """
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    # A wake port listens on IPv4 and on IPv6.
-    wanted = MAX_CONNECTIONS * _FILES_PER_CONNECTION + 2 * len(WAKE_PORTS)
+    wanted = 2 * MAX_CONNECTIONS * _FILES_PER_CONNECTION + len(WAKE_PORTS)
     if hard != resource.RLIM_INFINITY:
         wanted = min(wanted, hard)
     if soft == resource.RLIM_INFINITY or soft >= wanted:

@@ -7,6 +7,7 @@ import socket
 
 from aiohttp import web
 
+from modelserver_core.listener import BACKLOG, open_listener
 from modelserver_gateway.gateway import Gateway
 from modelserver_gateway.http.connections import Connection, Connections
 from modelserver_gateway.http.routes import RequestHandler
@@ -14,7 +15,6 @@ from modelserver_gateway.http.wake_port import WakePort
 
 log = logging.getLogger(__name__)
 
-_BACKLOG = 2048
 _DRAIN_POLL_SECONDS = 0.05
 _CLOSE_CONNECTIONS_SECONDS = 2
 
@@ -22,8 +22,8 @@ _CLOSE_CONNECTIONS_SECONDS = 2
 class Server:
     """The HTTP server of a gateway."""
 
-    def __init__(self, gateway: Gateway, wake_host: str | None = None) -> None:
-        """`wake_host` is the address on which the wake ports are opened. None stands for every address."""
+    def __init__(self, gateway: Gateway, wake_host: str = "") -> None:
+        """`wake_host` is the address on which the wake ports are opened. Empty stands for every address."""
         self._gateway = gateway
         self._wake_host = wake_host
         self._http = web.Server(self._handle, handler_cancellation=True)
@@ -38,7 +38,7 @@ class Server:
         """Serve until `stop` is set, accept connections for `lame_duck_seconds` more, and then drain."""
         loop = asyncio.get_running_loop()
         self._main_port = listener.getsockname()[1]
-        self._listeners[self._main_port] = await loop.create_server(self._connect, sock=listener, backlog=_BACKLOG)
+        self._listeners[self._main_port] = await loop.create_server(self._connect, sock=listener, backlog=BACKLOG)
         wake_ports_task = asyncio.create_task(self._keep_wake_ports_open())
         await stop.wait()
 
@@ -93,10 +93,13 @@ class Server:
                 await self._open_wake_port(port)
             elif port not in catalog.by_wake_port and port in self._listeners:
                 self._listeners.pop(port).close()
+            self._connections.listener_count = len(self._listeners)
 
     async def _open_wake_port(self, port: int) -> None:
         try:
-            self._listeners[port] = await asyncio.get_running_loop().create_server(self._connect, self._wake_host, port)
+            # asyncio would open one socket for IPv4 and another for IPv6, and a large fleet has thousands of ports.
+            listener = open_listener(self._wake_host, port)
+            self._listeners[port] = await asyncio.get_running_loop().create_server(self._connect, sock=listener)
         except OSError as error:
             log.error("Cannot listen on port %d, so its model's Service cannot wake it: %s", port, error)
 

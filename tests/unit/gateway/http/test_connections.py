@@ -147,3 +147,11 @@ async def test_streams_that_are_not_read_count_against_their_caller(harness, sma
         await until(lambda: len(open_streams) == 1)
         async with http.stream("POST", CHAT, json=chat_body()) as response:
             assert await anext(response.aiter_raw()) == b":\n\n"
+
+
+def test_connections_leave_room_for_the_wake_ports_of_a_large_fleet(monkeypatch):
+    monkeypatch.setattr(connections, "_raise_open_file_limit", lambda: 20_000)
+    limited = connections.Connections()
+    assert limited.max_count == connections.MAX_CONNECTIONS
+    limited.listener_count = 10_000
+    assert 4000 < limited.max_count < 4500

@@ -1,9 +1,12 @@
+import contextlib
 import json
+import socket
 
 import pytest
 from websockets.exceptions import ConnectionClosedError
 
 from modelserver_core.protocol import internal
+from modelserver_gateway.http.server import Server
 from modelserver_gateway.routing import catalog
 from tests.support.gateway import CHAT, chat_body, model_facts, until
 from tests.support.gateway_clients import RawClients, post_head, status_of, websocket, write_keys
@@ -78,3 +81,13 @@ async def test_wake_port_leads_to_no_other_model_and_no_other_route(harness, por
 
     harness.catalog.models["unlisted/sleeper"].set_replicas({})
     assert [model["id"] for model in (await http.get(f"{url}/v1/models")).json()["data"]] == ["sleeper"]
+
+
+async def test_wake_port_takes_one_socket_for_both_address_families(harness):
+    port = free_port()
+    await harness.start_gateway()
+    server = Server(harness.gateway)
+    await server._open_wake_port(port)
+    with contextlib.closing(server._listeners[port]) as listener:
+        assert len(listener.sockets) == 1
+        socket.create_connection(("127.0.0.1", port)).close()
