@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis.internal.conjecture import providers
@@ -9,6 +11,9 @@ settings.load_profile("seeded")
 # Hypothesis also draws from the constants in every imported module of ours, so its examples would depend on which tests
 # the process has run before. It has no setting for that.
 providers._get_local_constants = lambda: providers._local_constants
+
+# A shell starts a background job with Ctrl-C ignored, and the commands under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 _FOLDERS = ("unit", "kernels", "chart", "model", "agents", "cluster", "upgrade", "release")
 _FOLDER_MARKS = {

@@ -97,7 +97,7 @@ def load(path, source=None, **fields):
 def assert_scores(model, expected, backend):
     assert model.task == "rerank"
     command = Rerank(id=0, query=QUERY, documents=DOCUMENTS)
-    scores, _ = EncoderService(model, cut_at=None).rerank(command, lambda: None)
+    scores, _ = EncoderService(model, truncate=False).rerank(command, lambda: None)
     log_odds = np.log(scores) - np.log1p(-np.array(scores))
     assert np.ptp(expected) > 10 * LOG_ODDS_TOLERANCE[backend]
     assert log_odds == pytest.approx(expected, abs=LOG_ODDS_TOLERANCE[backend])
