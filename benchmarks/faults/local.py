@@ -37,7 +37,7 @@ def local_target(log: Path) -> Iterator["LocalTarget"]:
     python_path = os.pathsep.join(filter(None, [str(HOOK.parent), os.environ.get("PYTHONPATH")]))
     contender = serving("ModelServer", _SPEC, MODEL_NAME)
     with started(dataclasses.replace(contender, environment={"PYTHONPATH": python_path}, log=log), None) as server:
-        server.wait_for_log("Serving default/")
+        server.wait_for_log(f"Serving {MODEL_NAME}")
         yield LocalTarget(server)
 
 

@@ -51,7 +51,9 @@ def adapted(request, tmp_path_factory):
         }
         adapters = [{"name": name, "model": str(source)} for name, source in sources.items()]
         environment = {"HF_ENDPOINT": hub.url, "MODELSERVER_CACHE": str(folder / "cache")}
-        with Server(model=str(model.path), adapters=adapters, env=environment, **SPEC) as server:
+        # In bfloat16, which some processors default to, batching and caching round enough to change a greedy token.
+        engine = {"dtype": "float32"} if request.param == "transformers" else {}
+        with Server(model=str(model.path), adapters=adapters, env=environment, engine=engine, **SPEC) as server:
             yield server
             assert "Traceback" not in server.log
 
