@@ -67,7 +67,7 @@ def _compare_on(spec: dict[str, Any], prose: Prose, dice: random.Random) -> _Com
             dataclasses.replace(contender, command=[*contender.command, f"--api-keys={keys}"]), None
         ) as server:
             if spec["replicas"] > 1:
-                server.wait_for_log("Serving default/")
+                server.wait_for_log("Serving ")
             return uvloop.run(_compare(server.url, prose, dice))
 
 
