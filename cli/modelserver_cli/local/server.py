@@ -19,12 +19,12 @@ from modelserver_cli.local.announcer import local_url
 from modelserver_cli.local.parent_pipe import exit_with_parent, read_line_from_parent
 from modelserver_cli.local.run_options import RunOptions
 from modelserver_cli.local.substitutes import ClusterSubstitutes
-from modelserver_cli.terminal.progress import LoggedProgress, progress_for_terminal
+from modelserver_cli.terminal.progress import progress_for_terminal
 from modelserver_core.protocol.adapters import AdapterList, WantedAdapter
 from modelserver_core.spec.resource import ModelServer, Spec
 from modelserver_serving.serve_options import ServeOptions
 from modelserver_serving.startup import fork_engine, serve
-from modelserver_serving.weights.cache import Weights, default_cache_folder, suffices
+from modelserver_serving.weights.cache import Weights, default_cache_folder
 from modelserver_serving.weights.obtain import obtain, reopen
 
 
@@ -58,11 +58,7 @@ def run_replica(descriptor: int, substitutes: ClusterSubstitutes, is_standby: bo
     spec = resource.spec
 
     def find_weights() -> Weights:
-        weights = reopen(spec.for_weights, default_cache_folder(), None, verify=False)
-        if suffices(weights, spec.for_weights):
-            return weights
-        # A model with the same files, but without images, has written its record over this one's.
-        return obtain(spec.for_weights, default_cache_folder(), LoggedProgress(), holds=True)
+        return reopen(spec.for_weights, default_cache_folder(), None, verify=False)
 
     engine = None
     if is_standby and sys.platform == "linux" and not (spec.remote or spec.sidecar or spec.sharding):

@@ -56,6 +56,15 @@ class Entry:
     used_at: float
 
 
+class _Record(NamedTuple):
+    """What listing and removing need of a record."""
+
+    path: Path
+    model: str
+    folders: list[str]
+    used_at: float
+
+
 class _Use(NamedTuple):
     """When a folder was used, and for which model. Uses sort by time."""
 
@@ -188,13 +197,10 @@ class Cache:
         """Remove the models and unfinished downloads that no process holds and none has used for `idle_seconds`."""
         cutoff = time.time() - idle_seconds
         needed_folders: set[str] = set()
-        for record_path in self._record_paths():
-            with contextlib.suppress(FileNotFoundError, ValueError):
-                record = json.loads(record_path.read_bytes())
-                is_idle = record_path.stat().st_mtime <= cutoff
-                was_removed = is_idle and _remove_unless_held(record_path)
-                if not was_removed:
-                    needed_folders.update(record["folders"])
+        for record in self._records():
+            was_removed = record.used_at <= cutoff and _remove_unless_held(record.path)
+            if not was_removed:
+                needed_folders.update(record.folders)
         for folder in self._entry_folders():
             name = self._stored_name(folder)
             with contextlib.suppress(BlockingIOError, FileNotFoundError), self.lock(folder, blocking=False):
@@ -210,17 +216,15 @@ class Cache:
         chosen_folders = {entry.folder for entry in self.entries() if is_chosen(entry.model)}
         needed_folders: set[Path] = set()
         held = []
-        for record_path in self._record_paths():
-            with contextlib.suppress(FileNotFoundError, ValueError):
-                record = json.loads(record_path.read_bytes())
-                folders = {self.root / name for name in record["folders"]}
-                if not is_chosen(_model_name(record)):
-                    needed_folders |= folders
-                elif _remove_unless_held(record_path):
-                    chosen_folders |= folders
-                else:
-                    needed_folders |= folders
-                    held.append(_model_name(record))
+        for record in self._records():
+            folders = {self.root / name for name in record.folders}
+            if not is_chosen(record.model):
+                needed_folders |= folders
+            elif _remove_unless_held(record.path):
+                chosen_folders |= folders
+            else:
+                needed_folders |= folders
+                held.append(record.model)
         # A record may also name a folder of the user's own, which is no entry.
         for folder in (chosen_folders - needed_folders) & set(self._entry_folders()):
             try:
@@ -233,13 +237,11 @@ class Cache:
     def _last_uses(self) -> dict[str, _Use]:
         """Map the name of each recorded folder to its most recent use."""
         last_uses: dict[str, _Use] = {}
-        for record_path in self._record_paths():
-            with contextlib.suppress(FileNotFoundError, ValueError):
-                record = json.loads(record_path.read_bytes())
-                use = _Use(record_path.stat().st_mtime, _model_name(record))
-                for name in record["folders"]:
-                    if name not in last_uses or use > last_uses[name]:
-                        last_uses[name] = use
+        for record in self._records():
+            use = _Use(record.used_at, record.model)
+            for name in record.folders:
+                if name not in last_uses or use > last_uses[name]:
+                    last_uses[name] = use
         return last_uses
 
     def _entry_folders(self) -> Iterator[Path]:
@@ -253,13 +255,15 @@ class Cache:
     def _record_path(self, key: str) -> Path:
         return self.root / "records" / f"{key}.json"
 
-    def _record_paths(self) -> Iterator[Path]:
-        return self.root.glob("records/*.json")
-
-
-def _model_name(record: Mapping[str, Any]) -> str:
-    name: str = record.get("model") or record["folders"][0]
-    return name
+    def _records(self) -> Iterator[_Record]:
+        """Read every record, but for those that another process is writing or has just removed."""
+        for path in self.root.glob("records/*.json"):
+            try:
+                stored = json.loads(path.read_bytes())
+                used_at = path.stat().st_mtime
+            except (FileNotFoundError, ValueError):
+                continue
+            yield _Record(path, stored.get("model") or stored["folders"][0], stored["folders"], used_at)
 
 
 def _sizes_match(expected: Mapping[Path, dict[str, Any]]) -> bool:
@@ -273,11 +277,13 @@ def _digests_match(expected: Mapping[Path, dict[str, Any]]) -> bool:
 
 
 def _remove_unless_held(record_path: Path) -> bool:
-    """Delete a record unless a process holds it. Returns whether it was deleted."""
+    """Delete a record unless a process holds it. Returns whether it is gone."""
     try:
         with record_path.open("r+b") as file:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             record_path.unlink()
+    except FileNotFoundError:  # Another process has deleted it.
+        return True
     except (BlockingIOError, PermissionError):
         return False
     return True

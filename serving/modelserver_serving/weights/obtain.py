@@ -35,7 +35,7 @@ def obtain(
     cache = Cache(folder)
     key = _cache_key(spec, pin)
     # The user may change local files at any time, so they are examined on every start.
-    is_local = isinstance(spec.reference, PathReference | ClaimReference)
+    is_local = _is_local(spec)
     with explaining_storage(folder):
         weights = None if is_local else cache.lookup(key)
         if weights is None and siblings and not is_local:
@@ -64,7 +64,7 @@ def reopen(spec: Spec, folder: Path, pin: str | None, verify: bool) -> Weights:
     with explaining_storage(folder):
         cache.hold(key)
         weights = cache.lookup(key, verify)
-    if weights is None:
+    if weights is None or not suffices(weights, spec):
         raise ModelServerError("WeightsDamaged", "The weights are damaged or gone. A new pod will fetch them again.")
     return weights
 
@@ -100,5 +100,13 @@ def offer_to_siblings(spec: Spec, folder: Path, pin: str | None, token: str) -> 
     return SharedWeights(token, key, listing, {details["sha256"]: path for path, details in files.items()})
 
 
+def _is_local(spec: Spec) -> bool:
+    return isinstance(spec.reference, PathReference | ClaimReference)
+
+
 def _cache_key(spec: Spec, pin: str | None) -> str:
-    return key_of(spec.model.strip(), spec.backend, spec.wanted_quantization, spec.download.sha256, pin)
+    key = key_of(spec.model.strip(), spec.backend, spec.wanted_quantization, spec.download.sha256, pin)
+    # Every start rewrites the record of local files, which must not take another model's image encoder out of it.
+    if _is_local(spec) and not spec.images.enabled:
+        return key_of(key, "text-only")
+    return key

@@ -68,3 +68,24 @@ def test_pruning_keeps_only_recent_and_served_models(hub, get, cache_folder):
 
     kept = {path.parent.name for path in cache_folder.rglob(f"{COMMIT}-*")}
     assert kept == {"served", "recent", "repo"}
+
+
+def test_text_only_model_leaves_the_image_encoder_to_another_of_the_same_folder(get, cache_folder, tmp_path):
+    folder = tmp_path / "model"
+    folder.mkdir()
+    for name in ("a-Q8_0.gguf", "mmproj-f16.gguf"):
+        (folder / name).write_bytes(GGUF)
+    get(str(folder))
+    get(str(folder), images={"enabled": False})
+
+    assert reopen(spec_of(str(folder)), cache_folder, None, False).projector == folder / "mmproj-f16.gguf"
+    assert reopen(spec_of(str(folder), images={"enabled": False}), cache_folder, None, False).projector is None
+
+
+def test_server_rejects_weights_that_were_fetched_again_without_their_image_encoder(hub, get, cache_folder):
+    hub.add("org/vision", {"a-Q8_0.gguf": GGUF, "mmproj-f16.gguf": GGUF})
+    get("org/vision").path.unlink()
+    get("org/vision", images={"enabled": False})
+
+    assert failure(reopen, spec_of("org/vision"), cache_folder, pin=None, verify=False).reason == "WeightsDamaged"
+    assert get("org/vision").projector.name == "mmproj-f16.gguf"
