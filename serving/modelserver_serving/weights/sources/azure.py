@@ -15,7 +15,13 @@ from modelserver_core.spec.resource import Spec
 from modelserver_core.spec.status import ModelServerError
 from modelserver_serving.weights import http
 from modelserver_serving.weights.errors import IN_THE_SECRET
-from modelserver_serving.weights.sources.buckets import Page, StoredObject, open_in_bucket, strip_variables
+from modelserver_serving.weights.sources.buckets import (
+    Page,
+    StoredObject,
+    open_in_bucket,
+    share_ca_bundle,
+    strip_variables,
+)
 from modelserver_serving.weights.sources.remote_files import RemoteFiles
 
 _ACCESS_HINT = (
@@ -29,6 +35,7 @@ _SIGNATURE_LIFETIME = timedelta(days=2)
 
 def open_source(spec: Spec, reference: AzureReference, pin: str | None) -> RemoteFiles:
     strip_variables("AZURE_")
+    share_ca_bundle()
     return open_in_bucket(spec, _Container(reference.container), parent="az")
 
 

@@ -3,12 +3,18 @@
 Each cloud's own library finds the credentials. The requests go through our own HTTP client, which resumes downloads.
 """
 
+import atexit
 import os
+import tempfile
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple, Protocol
 from urllib.parse import unquote_plus
 from xml.etree import ElementTree
 
+import certifi
+
+from modelserver_core.names import CA_VARIABLE
 from modelserver_core.spec.resource import Spec
 from modelserver_core.spec.status import ModelServerError
 from modelserver_serving.weights import http
@@ -83,3 +89,14 @@ def _list_all(list_page: Callable[[str | None], Page]) -> list[StoredObject]:
         if not token:
             return objects
     raise ModelServerError("NotAModel", "That folder has too many files: name the model's own folder in spec.model.")
+
+
+def share_ca_bundle() -> None:
+    """Have the clouds' libraries trust the chart's CA bundle too when they ask for a token. They take only a file."""
+    ca_bundle = os.environ.get(CA_VARIABLE)
+    if not ca_bundle or "REQUESTS_CA_BUNDLE" in os.environ:
+        return
+    with tempfile.NamedTemporaryFile("w", encoding="utf-8", suffix=".pem", delete=False) as file:
+        file.write(f"{certifi.contents()}\n{ca_bundle}\n")
+    atexit.register(Path(file.name).unlink)
+    os.environ["REQUESTS_CA_BUNDLE"] = file.name

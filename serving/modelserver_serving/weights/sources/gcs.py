@@ -16,7 +16,7 @@ from modelserver_core.spec.resource import Spec
 from modelserver_core.spec.status import ModelServerError
 from modelserver_serving.weights import http
 from modelserver_serving.weights.errors import IN_THE_SECRET
-from modelserver_serving.weights.sources.buckets import Page, open_in_bucket, read_s3_page
+from modelserver_serving.weights.sources.buckets import Page, open_in_bucket, read_s3_page, share_ca_bundle
 from modelserver_serving.weights.sources.remote_files import RemoteFiles
 
 # Google's own variable names a file, which a Secret's key cannot be here.
@@ -28,6 +28,7 @@ _ACCESS_HINT = (
 
 
 def open_source(spec: Spec, reference: GcsReference, pin: str | None) -> RemoteFiles:
+    share_ca_bundle()
     return open_in_bucket(spec, _Bucket(reference.bucket), parent="gs")
 
 

@@ -13,7 +13,13 @@ from modelserver_core.spec.resource import Spec
 from modelserver_core.spec.status import ModelServerError
 from modelserver_serving.weights import http
 from modelserver_serving.weights.errors import IN_THE_SECRET
-from modelserver_serving.weights.sources.buckets import Page, open_in_bucket, read_s3_page, strip_variables
+from modelserver_serving.weights.sources.buckets import (
+    Page,
+    open_in_bucket,
+    read_s3_page,
+    share_ca_bundle,
+    strip_variables,
+)
 from modelserver_serving.weights.sources.remote_files import RemoteFiles
 
 _ACCESS_HINT = f"put AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY for a user who may read it {IN_THE_SECRET}"
@@ -65,6 +71,7 @@ class _Bucket:
 def _create_client() -> Any:
     """Create a botocore client from the AWS_* variables. Without credentials, its requests are unsigned."""
     strip_variables("AWS_")
+    share_ca_bundle()
     session = botocore.session.get_session()
     # By default botocore signs for the global endpoint, which serves neither new buckets nor newer regions.
     has_custom_endpoint = any(name.startswith("AWS_ENDPOINT_URL") for name in os.environ)

@@ -1,10 +1,10 @@
 import ssl
-import subprocess
 
 import pytest
 
 from modelserver_serving.weights import http
 from modelserver_serving.weights.retry import with_retries
+from tests.support.certificates import self_signed
 from tests.support.hub import Hub
 from tests.support.models import GGUF, failure
 
@@ -39,15 +39,14 @@ def test_error_never_shows_the_credentials_in_a_url(hub, get, caplog, faults, re
 
 
 def test_certificate_is_trusted_only_with_its_ca_bundle(hub, get, tmp_path, monkeypatch):
-    command = "openssl req -x509 -newkey rsa:2048 -nodes -keyout key -out cert -subj /CN=test -addext"
-    subprocess.run([*command.split(), "subjectAltName=IP:127.0.0.1"], cwd=tmp_path, check=True, capture_output=True)
+    certificate, key = self_signed(tmp_path, "IP:127.0.0.1")
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    tls.load_cert_chain(tmp_path / "cert", tmp_path / "key")
+    tls.load_cert_chain(certificate, key)
     with Hub(hub.root, tls=tls) as https_hub:
         monkeypatch.setenv("HF_ENDPOINT", https_hub.url)
         assert failure(get).reason == "UntrustedCertificate"
 
-        monkeypatch.setenv("MODELSERVER_CA_BUNDLE", (tmp_path / "cert").read_text())
+        monkeypatch.setenv("MODELSERVER_CA_BUNDLE", certificate.read_text())
         http._client.cache_clear()
         assert get().path.read_bytes() == GGUF
 
