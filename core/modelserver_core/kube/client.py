@@ -2,6 +2,7 @@
 
 import json
 import ssl
+import urllib.request
 from collections.abc import AsyncIterator
 from typing import Any, Self
 
@@ -41,6 +42,8 @@ class KubeClient:
         """Return a client that is logged in as the pod's service account."""
         # No limit on connections: otherwise requests that hang would block all others, the lease's renewal included.
         configuration = Configuration(connection_pool_maxsize=0)
+        # With trust_env, aiohttp looks for a netrc file and a proxy before each request, in two threads.
+        configuration.client_session_kwargs = {"trust_env": "https" in urllib.request.getproxies()}
         config.load_incluster_config(client_configuration=configuration)
         return cls(ApiClient(configuration))
 
