@@ -76,6 +76,11 @@ class Deployment:
         """The settings of the latest version."""
         return (self._candidate.resource if self._candidate else self._resource).spec.rollout
 
+    def must_recreate(self, lacks_room: Callable[[], bool]) -> bool:
+        """Tell whether the latest version's strategy has the old replicas stop before a new one starts."""
+        strategy = self.rollout.strategy
+        return strategy == "Recreate" or (strategy == "Auto" and lacks_room())
+
     def processes(self) -> list[tuple[LocalReplica, int]]:
         """Return each replica that takes memory, and how much."""
         revisions = filter(None, [self._stable, self._candidate, *self._retired])
@@ -130,11 +135,10 @@ class Deployment:
         """Take the next step towards the replicas that the manifest and the load call for."""
         wanted = self._decide_replicas(now)
         self._settle_revisions(wanted, now)
-        is_recreating = self._scale_candidate(wanted, find_room)
-        if self._stable:
-            self._stable.scale_down(0 if is_recreating else wanted)
-            if not is_recreating:
-                self._scale_up(self._stable, wanted, find_room)
+        if self._candidate and self._candidate.is_prepared:
+            self._roll_out(self._candidate, wanted, find_room)
+        elif self._stable:
+            self._scale(self._stable, wanted, find_room)
         self._publish_replicas()
 
     def _decide_replicas(self, now: float) -> int:
@@ -178,11 +182,11 @@ class Deployment:
         elif problem := candidate.problem:
             self._retire(candidate)
             self._candidate = None
-            if candidate.can_serve(self._resource):
-                self._fail(problem, now)
-            else:
+            if self._is_edit(candidate):
                 self.edit_problem = problem
                 log.error("The edit of %s is not applied, and it serves as before. %s", self.id, problem)
+            else:
+                self._fail(problem, now)
         elif candidate.ready_replicas or (candidate.is_prepared and not self._is_edit(candidate) and wanted == 0):
             self._retire(self._stable)
             self._stable, self._candidate = candidate, None
@@ -193,25 +197,31 @@ class Deployment:
         """An edit must load before it replaces what has served, even if the model sleeps."""
         return not candidate.can_serve(self._resource)
 
-    def _scale_candidate(self, wanted: int, find_room: FindRoom) -> bool:
-        """Start the candidate's replicas. Returns whether the stable ones must stop first."""
-        candidate = self._candidate
-        if candidate is None or not candidate.is_prepared:
-            return False
-        if self._stable is None:
+    def _roll_out(self, candidate: Revision, wanted: int, find_room: FindRoom) -> None:
+        """Start the candidate, beside the stable replicas or once they have stopped."""
+        stable = self._stable
+        if stable is None:
             self._scale_up(candidate, max(wanted, 1) if self._is_edit(candidate) else wanted, find_room)
-            return False
-        if candidate.replicas:
-            return not self._stable.replicas
-        if self._stable.processes:
-            spec = candidate.resource.spec
-            # A sidecar's engine listens on a fixed port.
-            if spec.sidecar or spec.rollout.strategy == "Recreate" or not self._stable.replicas:
-                return True
-            if spec.rollout.strategy == "Auto" and find_room(self, candidate.memory) is Room.LACKING:
-                return True
-        self._scale_up(candidate, 1, find_room)
-        return not self._stable.replicas
+            return
+        if not candidate.replicas:
+            if stable.processes and self._must_stop_first(stable, candidate, find_room):
+                stable.scale_down(0)
+                return
+            self._scale_up(candidate, 1, find_room)
+        # Once the stable replicas have stopped, none starts again unless the candidate fails.
+        if stable.replicas:
+            self._scale(stable, wanted, find_room)
+
+    def _must_stop_first(self, stable: Revision, candidate: Revision, find_room: FindRoom) -> bool:
+        is_already_stopping = not stable.replicas
+        # A sidecar's engine listens on a fixed port.
+        if is_already_stopping or candidate.resource.spec.sidecar:
+            return True
+        return self.must_recreate(lacks_room=lambda: find_room(self, candidate.memory) is Room.LACKING)
+
+    def _scale(self, revision: Revision, count: int, find_room: FindRoom) -> None:
+        revision.scale_down(count)
+        self._scale_up(revision, count, find_room)
 
     def _scale_up(self, revision: Revision, count: int, find_room: FindRoom) -> None:
         """Start replicas. If no memory can be freed they start anyway, since the estimate is an upper bound."""

@@ -106,8 +106,7 @@ class Supervisor:
         """The first server was never measured, so it is taken to be as large as its successor."""
         if server.ended.done() or asking.id != id_of(server.resource):
             return False
-        strategy = asking.rollout.strategy
-        return strategy == "Recreate" or (strategy == "Auto" and 2 * needed > self._node.memory_for_replicas())
+        return asking.must_recreate(lacks_room=lambda: 2 * needed > self._node.memory_for_replicas())
 
     def _set_namespaces(self, resources: Sequence[ModelServer]) -> None:
         # In the order given: the gateway looks for a name without a namespace in the first one.
