@@ -20,8 +20,7 @@ PARTS = {
     "routing": routing.routing,
     "node": healing.node_loss,
 }
-# These need no cluster, or make their own.
-WITHOUT_CLUSTER = {"streams": streams.open_streams, "simulation": simulation.simulation, "fleet": fleet.fleet}
+WITHOUT_CLUSTER = {"streams": streams.open_streams, "simulation": simulation.simulation}
 
 
 def show_fault_run(bench: Bench, options: argparse.Namespace) -> None:
@@ -34,18 +33,23 @@ def show_fault_run(bench: Bench, options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    names = [*WITHOUT_CLUSTER, *PARTS, "full-cache", "siblings", "faults"]
+    names = [*WITHOUT_CLUSTER, "fleet", *PARTS, "full-cache", "siblings", "faults"]
     parser = argparse.ArgumentParser(prog="python -m benchmarks.cluster", description="Run it on an idle machine.")
     parser.add_argument("--parts", nargs="+", choices=names, default=names)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seed", type=int, default=random.randrange(10**6))
+    parser.add_argument(
+        "--per-namespace", type=int, default=fleet.MODELS_PER_NAMESPACE, help="the fleet's models in each namespace"
+    )
     add_fault_options(parser, default_count=600)
     options = parser.parse_args()
 
     print(f"{options.rounds} rounds, seed {options.seed}. Figures are medians, with their range.\n")
     for name in (name for name in options.parts if name in WITHOUT_CLUSTER):
         print(f"## {name}\n\n{WITHOUT_CLUSTER[name](options.seed)}", flush=True)
-    if chosen := [name for name in options.parts if name not in WITHOUT_CLUSTER]:
+    if "fleet" in options.parts:  # It makes clusters of its own.
+        print(f"## fleet\n\n{fleet.fleet(options.seed, options.per_namespace)}", flush=True)
+    if chosen := [name for name in options.parts if name not in (*WITHOUT_CLUSTER, "fleet")]:
         with on_cluster(options.rounds, options.seed) as bench:
             for name in chosen:
                 if name == "faults":
