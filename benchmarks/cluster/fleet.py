@@ -109,13 +109,13 @@ def _measure(bench: Bench, size: int, per_namespace: int) -> _Figures:
 
 def _wait_for_statuses(bench: Bench, count: int) -> float:
     """Wait until this many statuses have been written. Returns the reference loop's milliseconds meanwhile."""
-    deadline = time.monotonic() + _MAX_SETTLE_SECONDS
     samples = []
-    while _requests(bench, "modelservers", "APPLY") < count:
-        if time.monotonic() > deadline:
-            raise TimeoutError(f"The fleet has not settled in {_MAX_SETTLE_SECONDS} s.")
+
+    def are_written() -> bool:
         samples.append(_time_reference_loop())
-        time.sleep(_POLL_SECONDS)
+        return _requests(bench, "modelservers", "APPLY") >= count
+
+    eventually(are_written, _MAX_SETTLE_SECONDS, _POLL_SECONDS)
     # The samples are spread evenly over time, so it is their speeds that add up.
     return statistics.harmonic_mean(samples)
 
