@@ -12,7 +12,9 @@ from modelserver_core.spec.quantity import Quantity
 from modelserver_core.spec.reference import (
     REFERENCE_FORMS,
     REFERENCE_PATTERN,
+    ClaimReference,
     HubReference,
+    PathReference,
     ProviderReference,
     Reference,
     UrlReference,
@@ -322,6 +324,11 @@ class Spec(Schema):
     def reference(self) -> Reference:
         """`model`, parsed."""
         return ProviderReference() if self.remote else parse_reference(self.model)
+
+    @property
+    def has_local_files(self) -> bool:
+        """Whether `model` names a path or a claim, whose files need no download."""
+        return isinstance(self.reference, PathReference | ClaimReference)
 
     @property
     def server_secrets(self) -> list[str]:

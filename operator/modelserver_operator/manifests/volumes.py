@@ -2,7 +2,7 @@
 
 from modelserver_core import names
 from modelserver_core.spec.quantity import parse_quantity
-from modelserver_core.spec.reference import ClaimReference, PathReference
+from modelserver_core.spec.reference import ClaimReference
 from modelserver_core.spec.resource import Spec
 from modelserver_operator.manifests.child import build_child
 from modelserver_operator.settings import Settings
@@ -75,12 +75,12 @@ def uses_node_cache(spec: Spec, settings: Settings) -> bool:
 
 def is_downloaded(spec: Spec) -> bool:
     """Return whether the weights come over the network."""
-    return not spec.remote and not isinstance(spec.reference, ClaimReference | PathReference)
+    return not spec.remote and not spec.has_local_files
 
 
 def weights_outlive_pods(spec: Spec, settings: Settings) -> bool:
     """Return whether a new pod can start without downloading or converting the weights again."""
-    is_read_in_place = isinstance(spec.reference, ClaimReference | PathReference) and not spec.wanted_quantization
+    is_read_in_place = spec.has_local_files and not spec.wanted_quantization
     return bool(spec.remote or spec.storage or settings.node_cache_path or is_read_in_place)
 
 

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from pathlib import Path
 
 from modelserver_core.protocol.siblings import Listing, SharedWeights, Siblings
-from modelserver_core.spec.reference import ClaimReference, PathReference
 from modelserver_core.spec.resource import Spec
 from modelserver_core.spec.status import ModelServerError
 from modelserver_serving.weights.cache import SIBLINGS_FOLDER, Cache, Weights, suffices
@@ -35,7 +34,7 @@ def obtain(
     cache = Cache(folder)
     key = _cache_key(spec, pin)
     # The user may change local files at any time, so they are examined on every start.
-    is_local = _is_local(spec)
+    is_local = spec.has_local_files
     with explaining_storage(folder):
         weights = None if is_local else cache.lookup(key)
         if weights is None and siblings and not is_local:
@@ -100,13 +99,9 @@ def offer_to_siblings(spec: Spec, folder: Path, pin: str | None, token: str) -> 
     return SharedWeights(token, key, listing, {details["sha256"]: path for path, details in files.items()})
 
 
-def _is_local(spec: Spec) -> bool:
-    return isinstance(spec.reference, PathReference | ClaimReference)
-
-
 def _cache_key(spec: Spec, pin: str | None) -> str:
     key = key_of(spec.model.strip(), spec.backend, spec.wanted_quantization, spec.download.sha256, pin)
     # Every start rewrites the record of local files, which must not take another model's image encoder out of it.
-    if _is_local(spec) and not spec.images.enabled:
+    if spec.has_local_files and not spec.images.enabled:
         return key_of(key, "text-only")
     return key
