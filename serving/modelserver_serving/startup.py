@@ -1,8 +1,9 @@
 """Starts serving one ModelServer. The weights and the engine get going first, while the API is still being imported."""
 
-import threading
-from collections.abc import Callable
-from concurrent.futures import Future
+import contextlib
+import signal
+from collections.abc import Callable, Iterator
+from concurrent.futures import wait
 from pathlib import Path
 
 from modelserver_core.process.logs import configure_logging
@@ -10,6 +11,7 @@ from modelserver_core.spec.resource import ModelServer, Spec
 from modelserver_serving.engine.child import Launcher, StartEngine
 from modelserver_serving.serve_options import ServeOptions
 from modelserver_serving.weights.cache import Weights
+from modelserver_serving.weights.daemon_threads import run_in_daemons
 
 # Enough to start the engine from a warm cache. Importing the API would keep that thread from running.
 _HEAD_START_SECONDS = 0.1
@@ -18,28 +20,24 @@ _HEAD_START_SECONDS = 0.1
 def serve(resource: ModelServer, options: ServeOptions, obtain_weights: Callable[[], Weights]) -> None:
     """Serve until told to stop. Raises ModelServerError if the model cannot be served."""
     recent_logs = configure_logging(resource.spec.log_level, json_by_default=options.in_pod)
-    engine_start: Future[StartEngine] = Future()
-    engine_start.set_running_or_notify_cancel()
+    [engine_start] = run_in_daemons([lambda: _start_engine(resource.spec, options, obtain_weights)])
+    wait([engine_start], _HEAD_START_SECONDS)
+    with _deferring_interrupt():
+        from modelserver_serving.server import run_server
+    run_server(resource, options, recent_logs, engine_start)
 
-    def start_in_background() -> None:
-        try:
-            engine_start.set_result(_start_engine(resource.spec, options, obtain_weights))
-        except Exception as error:
-            engine_start.set_exception(error)
 
-    # A daemon, so that Ctrl-C does not wait for a download.
-    thread = threading.Thread(target=start_in_background, daemon=True)
-    thread.start()
-    thread.join(_HEAD_START_SECONDS)
-
-    from modelserver_serving.server import run_server
-
+@contextlib.contextmanager
+def _deferring_interrupt() -> Iterator[None]:
+    """Act on Ctrl-C only after the block. Within an import, Python may swallow it or wrap it in another error."""
+    received = []
+    usual_handler = signal.signal(signal.SIGINT, lambda number, _: received.append(number))
     try:
-        run_server(resource, options, recent_logs, engine_start)
+        yield
     finally:
-        from modelserver_serving.weights.download import abandon_downloads
-
-        abandon_downloads()
+        signal.signal(signal.SIGINT, usual_handler)
+    if received:
+        signal.raise_signal(signal.SIGINT)
 
 
 def fork_engine(spec: Spec, weights: Weights, scratch_folder: Path | None) -> StartEngine:

@@ -1,17 +1,13 @@
-"""`chat` beside a local `run`, and the files that `run` and `pull` find or fetch."""
+"""`chat` beside a local `run`, and the files that `run` finds."""
 
 import json
-import signal
 import subprocess
 import sys
 
-import psutil
 import pytest
 
-from tests.support.hub import Hub
-from tests.support.machine import eventually
 from tests.support.manifests import manifest
-from tests.support.models import GGUF, weights
+from tests.support.models import weights
 from tests.support.scripted_engine import script
 from tests.support.scripted_server import scripted
 from tests.support.server import Server, user
@@ -62,36 +58,3 @@ def test_model_that_ollama_has_downloaded_is_served_in_place_with_its_settings(t
         assert "Paris" in server.chat("What is the capital of France?", max_tokens=12).choices[0].message.content
         rendered = server.http.post("/v1/chat/completions/render", json={"messages": user("Hi")})
         assert "Answer briefly." in rendered.json()["prompt"]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("arguments", [["run", "--port=0"], ["run", "--port=0", "org/missing"], ["pull"]], ids=" ".join)
-def test_interrupt_stops_a_download_at_once_and_the_next_start_resumes_it(tmp_path, cache, monkeypatch, arguments):
-    content = GGUF + bytes(64 * 2**20)
-    with Hub(tmp_path / "hub") as hub:
-        monkeypatch.setenv("HF_ENDPOINT", hub.url)
-        hub.add("org/large", {"model.gguf": content})
-        hub.allowance = 48 * 2**20
-        with subprocess.Popen([*COMMAND, *arguments, "org/large"], stderr=subprocess.PIPE) as process:
-
-            def saved_bytes():
-                journals = (tmp_path / "cache").rglob("*.journal")
-                return max(
-                    (json.loads(file.read_text())[1][0][0] for file in journals if file.stat().st_size), default=0
-                )
-
-            eventually(lambda: saved_bytes() > 2**20, 120)
-            children = psutil.Process(process.pid).children(recursive=True)
-            process.send_signal(signal.SIGINT)
-            # The Hub sends nothing more, so a command that waited for it would first log that the download stalls.
-            log = process.stderr.read().decode()
-        assert "nothing arrived" not in log
-        assert "Traceback" not in log
-        assert not psutil.wait_procs(children, timeout=60)[1]
-
-        hub.allowance = None
-        hub.requests.clear()
-        subprocess.run([*COMMAND, "pull", "org/large"], check=True, capture_output=True)
-        assert "bytes=0-67108863" not in [headers["Range"] for headers in hub.downloads()]
-        [file] = (tmp_path / "cache").rglob("model.gguf")
-        assert file.read_bytes() == content

@@ -42,7 +42,7 @@ class Hub(ThreadingHTTPServer):
         self.sent = []
         """The size of each chunk of a file that has been sent."""
         self.faults = []
-        """One for each next download: None, "cut", "stall", "corrupt", "rate limit", a status, or a redirect's URL."""
+        """For each next download: None, "cut", "stall", "silence", "corrupt", "rate limit", a status or a URL."""
         self.tokens = {}
         """For each gated repository, the Authorization header that opens it."""
         self.moved = {}
@@ -124,6 +124,8 @@ class _Handler(BaseHTTPRequestHandler):
     def _answer_download(self, file):
         hub = self.server
         fault = hub.faults.pop(0) if hub.faults else None
+        if fault == "silence":
+            return self.rfile.read(1)  # Blocks until the client disconnects.
         if fault == 429:
             return self._send_json(429, {"Retry-After": 7})
         if fault == "rate limit":

@@ -44,7 +44,10 @@ def serve_until_edited(sources: Sources, options: RunOptions) -> None:
     thread.start()
     serve_alone(resource, options, first_server.replaced)
     if first_server.replaced.done():
-        first_server.ended.set()
         for signal_number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(signal_number, lambda *_: stop_gateway.set())
+        from modelserver_serving.weights.download import abandon_downloads  # Late, since it loads an HTTP client.
+
+        abandon_downloads()  # From now on, the gateway's children fetch what is needed.
+        first_server.ended.set()
         thread.join()

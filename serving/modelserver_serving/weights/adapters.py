@@ -4,13 +4,14 @@ import logging
 import shutil
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from modelserver_core.protocol.adapters import AdapterList, FetchedAdapter, FetchedAdapters, WantedAdapter
 from modelserver_core.spec.resource import Runtime
 from modelserver_core.spec.status import ModelServerError, Problem
 from modelserver_serving.weights.cache import Cache, Weights
+from modelserver_serving.weights.daemon_threads import run_in_daemons
 from modelserver_serving.weights.errors import explaining_storage
 from modelserver_serving.weights.fill_cache import make_room
 from modelserver_serving.weights.hashing import key_of, sha256_of
@@ -42,8 +43,8 @@ def fetch_adapters(
 
     missing = [adapter for adapter in wanted.adapters if adapter.id not in outcomes or outcomes[adapter.id].problem]
     publish(FetchedAdapters(adapters=list(outcomes.values())))
-    with ThreadPoolExecutor(_THREADS) as pool:
-        list(pool.map(fetch_and_publish, missing))
+    for fetching in run_in_daemons([partial(fetch_and_publish, adapter) for adapter in missing], _THREADS):
+        fetching.result()
     return not any(outcome.problem for outcome in outcomes.values())
 
 

@@ -13,12 +13,13 @@ import shutil
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from modelserver_core.spec.resource import Backend, Spec
+from modelserver_serving.weights.daemon_threads import run_in_daemons
 from modelserver_serving.weights.hashing import key_of, sha256_of
 
 log = logging.getLogger(__name__)
@@ -271,8 +272,8 @@ def _sizes_match(expected: Mapping[Path, dict[str, Any]]) -> bool:
 
 
 def _digests_match(expected: Mapping[Path, dict[str, Any]]) -> bool:
-    with ThreadPoolExecutor(_HASHING_THREADS) as pool:
-        digests = list(pool.map(sha256_of, expected))
+    hashings = run_in_daemons([partial(sha256_of, file) for file in expected], _HASHING_THREADS)
+    digests = [hashing.result() for hashing in hashings]
     return digests == [details["sha256"] for details in expected.values()]
 
 

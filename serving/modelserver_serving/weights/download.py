@@ -1,21 +1,18 @@
 """Downloads files in parallel ranges, resumes interrupted downloads, and renames a file into place once verified."""
 
-import contextlib
 import hashlib
 import json
 import os
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import FIRST_EXCEPTION, CancelledError, Future, ThreadPoolExecutor, wait
+from collections.abc import Callable, Mapping
+from concurrent.futures import FIRST_EXCEPTION, CancelledError, Future, wait
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from weakref import WeakSet
-
-import httpx2
 
 from modelserver_core.spec.status import ModelServerError
 from modelserver_serving.weights import http
+from modelserver_serving.weights.daemon_threads import run_in_daemons
 from modelserver_serving.weights.errors import source_changed
 from modelserver_serving.weights.hashing import key_of, sha256_of
 from modelserver_serving.weights.progress import Progress
@@ -28,13 +25,12 @@ _HASH_INTERVAL_SECONDS = 0.02
 _HASH_BLOCK_BYTES = 2**20
 _UNBOUNDED = 2**62
 
-_transfers: WeakSet["_Transfer"] = WeakSet()
+_abandoned = threading.Event()
 
 
 def abandon_downloads() -> None:
-    """Make all downloads raise CancelledError. Python would wait for their threads before it exits."""
-    for transfer in list(_transfers):
-        transfer.stop()
+    """Make all downloads of this process raise CancelledError, also those that have not begun."""
+    _abandoned.set()
 
 
 @dataclass(frozen=True)
@@ -147,8 +143,7 @@ class _Transfer:
         self._remote_version = key_of(remote.size, remote.sha256, remote.git_sha1, remote.precondition)
         self._size = _UNBOUNDED if remote.size is None else remote.size
         self._stop = threading.Event()
-        self._hang_ups: set[Callable[[], None]] = set()
-        _transfers.add(self)
+        self._write_lock = threading.Lock()
         self._hash = hashlib.sha256()
         self._hashed_bytes = 0
         missing = self._read_journal()
@@ -160,42 +155,27 @@ class _Transfer:
         mode = "r+b" if self.was_resumed else "w+b"
         with self.partial_file.open(mode, buffering=0) as file:
             self._descriptor = file.fileno()
-            pool = ThreadPoolExecutor(CONNECTIONS + 1)  # The extra thread hashes.
             try:
-                hashing = pool.submit(self._hash_while_downloading)
-                downloads = [pool.submit(self._download_range, byte_range) for byte_range in self._ranges]
-                self._wait_for(downloads, progress)
+                [hashing] = run_in_daemons([self._hash_while_downloading])
+                calls = [partial(self._download_range, byte_range) for byte_range in self._ranges]
+                self._wait_for(run_in_daemons(calls, CONNECTIONS), progress)
             finally:
-                self.stop()
-                pool.shutdown(cancel_futures=True)
+                # The threads are not joined, since one may be waiting for a silent server. None writes after this.
+                with self._write_lock:
+                    self._stop.set()
             hashing.result()
-            self._hash_up_to(os.fstat(self._descriptor).st_size)
+            self._hash_up_to(self._descriptor, os.fstat(self._descriptor).st_size)
         return self._hash.hexdigest()
 
-    def stop(self) -> None:
-        """Make the threads end, also those that wait for a server which has gone silent."""
-        self._stop.set()
-        for hang_up in list(self._hang_ups):
-            hang_up()
-
-    @contextlib.contextmanager
-    def _get_until_stopped(self, headers: Mapping[str, str]) -> Iterator[httpx2.Response]:
-        try:
-            with http.get(self._remote.address, headers) as response:
-                hang_up = partial(http.hang_up, response)
-                self._hang_ups.add(hang_up)
-                try:
-                    yield response
-                finally:
-                    self._hang_ups.discard(hang_up)
-        finally:
-            # Our own hanging up is neither an error to retry nor the file's end.
-            if self._stop.is_set():
-                raise CancelledError
+    def _raise_if_stopped(self) -> None:
+        if self._stop.is_set():
+            raise CancelledError
 
     def _wait_for(self, downloads: list[Future[None]], progress: Callable[[int], None]) -> None:
         """Report progress and update the journal until all ranges have arrived or one has failed."""
         while True:
+            if _abandoned.is_set():
+                raise CancelledError
             missing_bytes = sum(byte_range.end - byte_range.position for byte_range in self._ranges)
             progress(self._size - missing_bytes)
             finished, running = wait(downloads, _JOURNAL_INTERVAL_SECONDS, FIRST_EXCEPTION)
@@ -235,57 +215,64 @@ class _Transfer:
         """Hash up to the first gap as the file grows, while those bytes are still in the page cache."""
         if not self._remote.is_resumable:
             return  # A retry would start over and overwrite bytes that were already hashed.
-        while not self._stop.wait(_HASH_INTERVAL_SECONDS):
-            missing = self._missing_ranges()
-            first_gap = missing[0][0] if missing else self._size
-            self._hash_up_to(first_gap)
+        with self.partial_file.open("rb") as file:  # `run` may close its own while this thread reads.
+            while not self._stop.wait(_HASH_INTERVAL_SECONDS):
+                missing = self._missing_ranges()
+                first_gap = missing[0][0] if missing else self._size
+                self._hash_up_to(file.fileno(), first_gap)
 
-    def _hash_up_to(self, end: int) -> None:
+    def _hash_up_to(self, descriptor: int, end: int) -> None:
         while self._hashed_bytes < end:
-            data = os.pread(self._descriptor, min(_HASH_BLOCK_BYTES, end - self._hashed_bytes), self._hashed_bytes)
+            data = os.pread(descriptor, min(_HASH_BLOCK_BYTES, end - self._hashed_bytes), self._hashed_bytes)
             if not data:
                 return
             self._hash.update(data)
             self._hashed_bytes += len(data)
 
     def _download_range(self, byte_range: _Range) -> None:
-        with_retries(
-            self._remote.address,
-            attempt=lambda: self._request_range(byte_range),
-            position=lambda: byte_range.position,
-            sleep=self._stop.wait,
-        )
+        def attempt() -> None:
+            try:
+                self._request_range(byte_range)
+            except TransientError:
+                self._raise_if_stopped()  # So that the log announces no retry that will not come.
+                raise
+
+        with_retries(self._remote.address, attempt, position=lambda: byte_range.position, sleep=self._stop.wait)
 
     def _request_range(self, byte_range: _Range) -> None:
         """Request the rest of a range once, and write what arrives."""
         remote = self._remote
-        if self._stop.is_set():
-            raise CancelledError
+        self._raise_if_stopped()
         headers = dict([remote.precondition]) if remote.precondition else {}
         if not remote.is_resumable:
-            byte_range.position = 0
-            os.ftruncate(self._descriptor, 0)
+            self._start_over(byte_range)
         elif byte_range.position == byte_range.end:
             return
         elif byte_range != _Range(0, self._size):
             headers["Range"] = f"bytes={byte_range.position}-{byte_range.end - 1}"
 
-        with self._get_until_stopped(headers) as response:
+        with http.get(remote.address, headers) as response:
             content_range = response.headers.get("Content-Range", "")
             if "Range" in headers and not content_range.startswith(f"bytes {byte_range.position}-"):
                 raise _RangeIgnoredError
             for chunk in response.iter_bytes():
-                if self._stop.is_set():
-                    raise CancelledError
                 if byte_range.position + len(chunk) > byte_range.end:
                     raise source_changed(remote.address)
                 self._write(byte_range, chunk)
         if byte_range.position < byte_range.end < _UNBOUNDED:
             raise TransientError(f"it ended {byte_range.end - byte_range.position} bytes early")
 
+    def _start_over(self, byte_range: _Range) -> None:
+        with self._write_lock:
+            self._raise_if_stopped()
+            byte_range.position = 0
+            os.ftruncate(self._descriptor, 0)
+
     def _write(self, byte_range: _Range, chunk: bytes) -> None:
         unwritten = memoryview(chunk)
-        while unwritten:
-            count = os.pwrite(self._descriptor, unwritten, byte_range.position)
-            byte_range.position += count
-            unwritten = unwritten[count:]
+        with self._write_lock:
+            self._raise_if_stopped()
+            while unwritten:
+                count = os.pwrite(self._descriptor, unwritten, byte_range.position)
+                byte_range.position += count
+                unwritten = unwritten[count:]

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import io
 import os
-import socket
 import ssl
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -111,14 +110,6 @@ def get(address: Address, headers: Mapping[str, str] | None = None) -> Iterator[
                 "authority in the chart's download.caBundle (for `run`, in SSL_CERT_FILE).",
             ) from None
         raise TransientError(str(error) or type(error).__name__) from None
-
-
-def hang_up(response: httpx2.Response) -> None:
-    """End a response that another thread is reading. Closing it would not wake that thread."""
-    connection = response.extensions["network_stream"].get_extra_info("socket")
-    with contextlib.suppress(OSError):
-        # A TLS socket's own method would take its state away from under the reader.
-        socket.socket.shutdown(connection, socket.SHUT_RDWR)
 
 
 def get_document(address: Address, headers: Mapping[str, str] | None = None) -> Document:

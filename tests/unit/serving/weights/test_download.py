@@ -1,3 +1,4 @@
+import contextlib
 import hashlib
 import os
 import subprocess
@@ -63,6 +64,22 @@ def test_killed_download_frees_its_lock_and_is_resumed(hub, get, cache_folder):
     hub.allowance = None
     assert get().path.read_bytes() == content
     assert requested_ranges(hub) == [f"bytes={arrived_bytes}-{len(content) - 1}"]
+
+
+def test_failed_download_leaves_its_file_alone_when_other_ranges_arrive_late(hub, get, cache_folder, small_ranges):
+    hub.allowance = 0
+    hub.faults = [None] * (download.CONNECTIONS - 1) + [404]
+    earlier_threads = set(threading.enumerate())
+    assert failure(get).reason == "ModelNotFound"
+
+    # Files that are opened now get the number of the descriptor that the download has closed.
+    with contextlib.ExitStack() as stack:
+        others = [stack.enter_context((cache_folder / f"{number}.other").open("wb")) for number in range(20)]
+        hub.allowance = None
+        eventually(lambda: set(threading.enumerate()) <= earlier_threads)
+        assert not any(os.fstat(file.fileno()).st_size for file in others)
+    [partial] = cache_folder.rglob("*.partial")
+    assert partial.stat().st_size == 0
 
 
 def test_damaged_partial_file_is_downloaded_again(hub, get, cache_folder):
