@@ -127,6 +127,7 @@ class _Range:
 
     position: int
     end: int
+    write_lock: threading.Lock = field(default_factory=threading.Lock, compare=False)
 
 
 class _RangeIgnoredError(Exception):
@@ -143,7 +144,6 @@ class _Transfer:
         self._remote_version = key_of(remote.size, remote.sha256, remote.git_sha1, remote.precondition)
         self._size = _UNBOUNDED if remote.size is None else remote.size
         self._stop = threading.Event()
-        self._write_lock = threading.Lock()
         self._hash = hashlib.sha256()
         self._hashed_bytes = 0
         missing = self._read_journal()
@@ -160,12 +160,17 @@ class _Transfer:
                 calls = [partial(self._download_range, byte_range) for byte_range in self._ranges]
                 self._wait_for(run_in_daemons(calls, CONNECTIONS), progress)
             finally:
-                # The threads are not joined, since one may be waiting for a silent server. None writes after this.
-                with self._write_lock:
-                    self._stop.set()
+                self._stop_writing()
             hashing.result()
             self._hash_up_to(self._descriptor, os.fstat(self._descriptor).st_size)
         return self._hash.hexdigest()
+
+    def _stop_writing(self) -> None:
+        """Wait for the writes that have begun, but not for the threads: one may be waiting for a silent server."""
+        self._stop.set()
+        for byte_range in self._ranges:
+            with byte_range.write_lock:
+                pass
 
     def _raise_if_stopped(self) -> None:
         if self._stop.is_set():
@@ -200,7 +205,7 @@ class _Transfer:
         except (FileNotFoundError, ValueError):
             return None
         if self._remote.is_resumable and remote_version == self._remote_version and self.partial_file.exists():
-            return [_Range(*bounds) for bounds in missing]
+            return [_Range(position, end) for position, end in missing]
         return None
 
     def _write_journal(self) -> None:
@@ -263,14 +268,14 @@ class _Transfer:
             raise TransientError(f"it ended {byte_range.end - byte_range.position} bytes early")
 
     def _start_over(self, byte_range: _Range) -> None:
-        with self._write_lock:
+        with byte_range.write_lock:
             self._raise_if_stopped()
             byte_range.position = 0
             os.ftruncate(self._descriptor, 0)
 
     def _write(self, byte_range: _Range, chunk: bytes) -> None:
         unwritten = memoryview(chunk)
-        with self._write_lock:
+        with byte_range.write_lock:
             self._raise_if_stopped()
             while unwritten:
                 count = os.pwrite(self._descriptor, unwritten, byte_range.position)
