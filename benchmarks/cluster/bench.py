@@ -85,9 +85,7 @@ class Bench:
 def on_cluster(rounds: int, seed: int) -> Iterator[Bench]:
     with tempfile.TemporaryDirectory() as folder, sandbox(Path(folder)) as cluster:
         cluster.hub.add("org/gguf", {"model.gguf": weights_for("llama-cpp")})
-        cluster.helm(
-            "install", "--create-namespace", "--set", "nodeCache.enabled=true,operator.resources.limits.memory=2Gi"
-        )
+        cluster.helm("install", "--create-namespace", "--set", "nodeCache.enabled=true")
         yield Bench(cluster, rounds, Prose(weights_for("transformers"), seed))
 
 
