@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.support.scripted_engine import script
 from tests.support.server import user
 
 
@@ -34,6 +35,14 @@ def test_probe_shows_the_next_token_after_each_trailing_slice(server):
 
     [alone] = probe(server, " old barn", slices=[1], n_probs=1)
     assert alone["logprobs"][0]["probability"] == pytest.approx(slices[2]["logprobs"][0]["probability"], rel=0.2)
+
+
+@pytest.mark.parametrize(("max_tokens", "reason"), [(2, "length"), (20, "stop")])
+def test_websocket_tells_why_it_finished_if_asked(scripted_server, max_tokens, reason):
+    with scripted_server.websocket() as socket:
+        socket.send(json.dumps({"prompt": script("Hello"), "max_tokens": max_tokens, "include_finish_reason": True}))
+        last = next(reply for reply in map(json.loads, socket) if "content" not in reply)
+    assert last == {"status": "done", "finish_reason": reason}
 
 
 def test_websocket_sends_each_token_and_survives_a_bad_message(server):

@@ -55,6 +55,9 @@ def test_continuation_that_is_stopped_or_cut_off_is_marked(scripted_server, visi
     expect(ending).to_be_hidden()
 
     playground.set("Max tokens", "4000")
+    playground.submit_in("Tokens", "word " * 810)
+    expect(ending).to_contain_text("the model's context is full")
+
     playground.page.get_by_label("Text to continue").fill(SLOW)
     playground.button("Continue").click()
     expect(playground.page.locator(".token").nth(2)).to_be_visible()

@@ -56,7 +56,8 @@ function addToken({ content, logprobs, probability }) {
   if (tokens.length === 1) showToken(token);
 }
 
-// Calls `onMessage` for each piece of the continuation. Resolves when that is done or stopped, and else rejects.
+// Calls `onMessage` for each piece of the continuation. Resolves when that is stopped, or with its finish
+// reason when it is done, and else rejects.
 function generate(request, signal, onMessage) {
   return new Promise((resolve, reject) => {
     const socket = new WebSocket(`${API_ROOT.replace("http", "ws")}ws/generate`, keySubprotocols(keysFor(request.model)));
@@ -74,13 +75,14 @@ function generate(request, signal, onMessage) {
       rejectAfterCheck(new Problem("The WebSocket was refused. Let any proxy in front of the server pass WebSockets."));
     socket.onopen = () => {
       socket.onclose = () => reject(brokenOff());
-      socket.send(JSON.stringify(request));
+      socket.send(JSON.stringify({ ...request, include_finish_reason: true }));
     };
     socket.onmessage = ({ data }) => {
       const message = JSON.parse(data);
       if ("content" in message) return onMessage(message);
       close();
-      return message.error ? rejectAfterCheck(serverProblem({ message: message.error })) : resolve();
+      if (message.error) return rejectAfterCheck(serverProblem({ message: message.error }));
+      return resolve(message.finish_reason);
     };
   });
 }
@@ -95,7 +97,7 @@ async function continueText(signal) {
   find("#text").append(request.prompt);
 
   const countToken = tokenCounter();
-  await generate(request, signal, (message) => {
+  const finishReason = await generate(request, signal, (message) => {
     status.value = `${model} · ${countToken()}`;
     if ("probability" in message) {
       addToken(message);
@@ -108,6 +110,10 @@ async function continueText(signal) {
     find("#text-ending").append("Stopped before the end.");
   } else if (tokens.length >= request.max_tokens) {
     find("#text-ending").append(`Cut off at Max tokens (${request.max_tokens}). Raise that in Settings for more.`);
+  } else if (finishReason === "length") {
+    find("#text-ending").append("Cut off, because the model's context is full or the server allows no more.");
+  } else if (finishReason === "content_filter") {
+    find("#text-ending").append("Cut off by the provider's content filter.");
   }
   const isUserElsewhere = document.activeElement !== input || input.value !== request.prompt;
   if (!isUserElsewhere) find('#text .token[tabindex="0"]')?.focus();

@@ -30,6 +30,8 @@ class GenerateMessage(SamplingFields):
 
     prompt: str
     max_tokens: MaxTokens | None = None
+    include_finish_reason: bool = False
+    """Off by default, since a client may compare the last reply with `{"status": "done"}`."""
 
 
 async def generate(socket: WebSocket) -> None:
@@ -102,10 +104,12 @@ async def start_generation(request: GenerateMessage, context: RequestContext) ->
     """Start generating, and return the replies to send. An invalid request raises here, before any reply."""
     options = request.sampling_options(max_tokens=request.max_tokens, top_logprobs=_TOP_LOGPROBS)
     prompts = await context.text_prompts([request.prompt])
-    return _replies(await context.generate(prompts, options, keeps_reply=False))
+    generation = await context.generate(prompts, options, keeps_reply=False)
+    return _replies(generation, request.include_finish_reason)
 
 
-async def _replies(generation: Generation) -> AsyncIterator[Json]:
+async def _replies(generation: Generation, include_finish_reason: bool) -> AsyncIterator[Json]:
+    done: Json = {"status": "done"}
     async for update in generation.updates():
         text = "".join(piece.text for piece in update.pieces)
         if update.scored:
@@ -113,4 +117,6 @@ async def _replies(generation: Generation) -> AsyncIterator[Json]:
             yield {"content": text, "probability": probability, "logprobs": top_probabilities(update.scored)}
         elif text:
             yield {"content": text, "logprobs": []}
-    yield {"status": "done"}
+        if update.ending and include_finish_reason:
+            done["finish_reason"] = update.ending.reason
+    yield done
